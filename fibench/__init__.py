@@ -1,0 +1,45 @@
+"""A registry of GPU kernel solutions, and their evaluator."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fibench.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from fibench.analysis import load_traces as load_traces
+    from fibench.dataset import Dataset as Dataset
+    from fibench.errors import FibenchError as FibenchError
+    from fibench.evaluation.evaluator import Evaluator as Evaluator
+    from fibench.evaluation.evaluator import evaluate as evaluate
+    from fibench.schema import Definition as Definition
+    from fibench.schema import Settings as Settings
+    from fibench.schema import Solution as Solution
+    from fibench.schema import Tolerance as Tolerance
+    from fibench.schema import Trace as Trace
+    from fibench.schema import Workload as Workload
+
+# Names load on first use, so that a command pays only for what it runs.
+_HOMES = {
+    "Dataset": "dataset",
+    "Definition": "schema",
+    "Evaluator": "evaluation.evaluator",
+    "FibenchError": "errors",
+    "Settings": "schema",
+    "Solution": "schema",
+    "Tolerance": "schema",
+    "Trace": "schema",
+    "Workload": "schema",
+    "evaluate": "evaluation.evaluator",
+    "load_traces": "analysis",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fibench' has no attribute {name!r}")
+    return getattr(import_module(f"fibench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from fibench.cli.main import main
+
+raise SystemExit(main())

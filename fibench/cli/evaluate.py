@@ -1,0 +1,5 @@
+from fibench.cli.options import Commands
+
+
+def add_commands(commands: Commands) -> None:
+    pass

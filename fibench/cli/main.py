@@ -1,0 +1,38 @@
+"""The entry point. Command modules import the library only inside their handlers."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from fibench.cli import evaluate, registry
+from fibench.cli.output import warn
+from fibench.errors import FibenchError
+from fibench.version import __version__
+
+COMMAND_GROUPS = (
+    evaluate,
+    registry,
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="fibench", description="A registry of GPU kernel solutions, and their evaluator."
+    )
+    parser.add_argument("--version", action="version", version=f"fibench {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for group in COMMAND_GROUPS:
+        group.add_commands(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.handler(arguments) or 0)
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (FibenchError, OSError) as error:
+        warn(str(error), "error")
+        return 2
+    except KeyboardInterrupt:
+        return 130

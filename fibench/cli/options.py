@@ -1,0 +1,28 @@
+"""Options that several commands share."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import TypeAlias
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Handler = Callable[[argparse.Namespace], int | None]
+
+
+def add_command(
+    commands: Commands, name: str, handler: Handler, *, dataset: bool = True, json: bool = False
+) -> argparse.ArgumentParser:
+    """The handler's docstring is the command's help."""
+    parser = commands.add_parser(name, help=handler.__doc__, description=handler.__doc__)
+    parser.set_defaults(handler=handler)
+    if dataset:
+        parser.add_argument(
+            "--dataset",
+            "--local",
+            default=os.environ.get("FIB_DATASET_PATH", "."),
+            metavar="DIR",
+            help="the dataset (default: $FIB_DATASET_PATH, or else the current folder)",
+        )
+    if json:
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser

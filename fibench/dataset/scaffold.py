@@ -1,0 +1,66 @@
+"""A first solution to edit."""
+
+import getpass
+import keyword
+import re
+
+from fibench.dataset.browsing import signature_lines
+from fibench.schema import Definition, Solution
+
+_PYTHON = '''\
+import torch
+
+
+def setup({parameters}):
+    """Optional. Plan from shapes, structure and weights; the dict becomes run()'s keywords."""
+    return {{}}
+
+
+def run({parameters}):
+{signature}
+    raise NotImplementedError({todo!r})
+'''
+
+_TRITON_IMPORTS = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def kernel(BLOCK: tl.constexpr):
+    pass
+"""
+
+
+def starter_solution(
+    definition: Definition, name: str, language: str, author: str | None = None
+) -> Solution:
+    source = _PYTHON.format(
+        parameters=", ".join(map(_identifier, definition.inputs)),
+        signature="\n".join(
+            f"    # {' '.join(line.splitlines())}".rstrip() for line in signature_lines(definition)
+        ),
+        todo=f"return {', '.join(definition.outputs) or 'None'}",
+    )
+    if language == "triton":
+        source = source.replace("import torch\n", _TRITON_IMPORTS, 1)
+    return Solution.model_validate(
+        {
+            "name": name,
+            "definition": definition.name,
+            "author": author or getpass.getuser(),
+            "spec": {
+                "language": language,
+                "target_hardware": ["any"],
+                "entry_point": "main.py::run",
+                "destination_passing_style": False,
+            },
+            "sources": [{"path": "main.py", "content": source}],
+        }
+    )
+
+
+def _identifier(name: str) -> str:
+    plain = re.sub(r"\W|^(?=\d)", "_", name)
+    return f"{plain}_" if keyword.iskeyword(plain) else plain

@@ -1,0 +1,15 @@
+"""Errors whose message is meant for the user."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FibenchError(Exception):
+    """A fault of usage, data or environment. It is never a solution's failure."""
+
+
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A clause to end a message with, or nothing if no choice is close."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    close = get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
+    return f"; did you mean {by_folded[close[0]]!r}?" if close else ""

@@ -1,0 +1,144 @@
+"""One line of a JSONL file: a workload, and optionally a solution's result on it."""
+
+from enum import StrEnum
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from fibench.schema.record import LAYOUT_2025, Name, Record, SpeltNonFinite
+from fibench.schema.workload import Workload
+
+TIMES = ("kernel_ms", "kernel_gpu_ms", "latency_ms", "reference_latency_ms", "e2e_ms")
+
+
+class Status(StrEnum):
+    """FlashInfer-Bench refuses any other status, so finer causes go in `Evaluation.reason`."""
+
+    PASSED = "PASSED"
+    INCORRECT_SHAPE = "INCORRECT_SHAPE"
+    INCORRECT_DTYPE = "INCORRECT_DTYPE"
+    INCORRECT_NUMERICAL = "INCORRECT_NUMERICAL"
+    RUNTIME_ERROR = "RUNTIME_ERROR"
+    COMPILE_ERROR = "COMPILE_ERROR"
+    TIMEOUT = "TIMEOUT"
+
+
+class Environment(Record):
+    hardware: Name
+    libs: dict[str, str] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_old_layout(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "device" in data and "hardware" not in data:
+            raise ValueError(f"{LAYOUT_2025}, in which `hardware` was called `device`")
+        return data
+
+
+class Correctness(Record):
+    max_relative_error: Annotated[float, SpeltNonFinite] = 0
+    max_absolute_error: Annotated[float, SpeltNonFinite] = 0
+    extra: dict[str, Any] | None = None
+
+
+class Measurement(Record):
+    """How one of the times was measured, and its spread. Times are milliseconds per call."""
+
+    clock: str
+    """`cupti`, `cuda_events` or `host`. Times from different clocks are never pooled."""
+    samples: int
+    calls_per_sample: int
+    stable: bool
+    low: float
+    high: float
+    """`low` to `high` is the 95% interval of the estimate, within this one run."""
+    q05: float
+    q25: float
+    median: float
+    q75: float
+    q95: float
+
+
+class Conditions(Record):
+    """The state of the GPU while it was timed."""
+
+    sm_clock_mhz: int
+    throttled_by: list[str]
+    other_processes: int
+
+
+class Performance(Record):
+    latency_ms: NonNegativeFloat = 0
+    reference_latency_ms: NonNegativeFloat = 0
+    speedup_factor: NonNegativeFloat = 0
+    kernel_ms: NonNegativeFloat | None = None
+    kernel_ms_status: str | None = None
+    kernel_gpu_ms: NonNegativeFloat | None = None
+    kernel_gpu_ms_status: str | None = None
+    e2e_ms: NonNegativeFloat | None = None
+    measurements: dict[str, Measurement] | None = None
+    """Keyed by the names in `TIMES`."""
+    kernels: list[str] | None = None
+    """The GPU kernels that `run()` launched."""
+    library_only: bool | None = None
+    """The solution's language has kernels of its own, yet it launched none of them."""
+    conditions: Conditions | None = None
+
+
+class Provenance(Record):
+    """What a result depends on, besides its environment."""
+
+    fibench: str
+    definition_hash: str
+    solution_hash: str
+    workload_hash: str
+    seed: int
+    settings: dict[str, Any]
+    confined: bool
+    reference_matmul_precision: str
+
+
+class Evaluation(Record):
+    status: Status
+    environment: Environment
+    timestamp: Name
+    log: str = ""
+    correctness: Correctness | None = None
+    performance: Performance | None = None
+    reason: str | None = None
+    """A short code for the cause of a failure, such as `out_of_memory`."""
+    message: str | None = None
+    warnings: list[str] | None = None
+    provenance: Provenance | None = None
+
+    @model_validator(mode="after")
+    def _parts_fit_status(self) -> Self:
+        passed = self.status is Status.PASSED
+        compared = passed or self.status is Status.INCORRECT_NUMERICAL
+        for part, expected in (("correctness", compared), ("performance", passed)):
+            if (getattr(self, part) is not None) != expected:
+                raise ValueError(f"{self.status} {'needs' if expected else 'takes no'} {part}")
+        return self
+
+
+class Trace(Record):
+    definition: Name
+    workload: Workload
+    solution: Name | None = None
+    evaluation: Evaluation | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_other_formats(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            if "axes" in data and "workload" not in data:
+                raise ValueError("a bare workload, as SOL-ExecBench writes; wrap it in a trace")
+            if data.get("solution") == "" and data.get("evaluation") == {}:
+                raise ValueError(f"{LAYOUT_2025}; `solution` and `evaluation` are now null")
+        return data
+
+    @model_validator(mode="after")
+    def _result_is_whole(self) -> Self:
+        if (self.solution is None) != (self.evaluation is None):
+            raise ValueError("`solution` and `evaluation` go together")
+        return self

@@ -1,0 +1,39 @@
+"""One concrete case of a definition: its axis values, and where each input comes from."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from fibench.schema.record import LAYOUT_2025, Name, Record, RelativePath, SpeltNonFinite
+
+
+class RandomInput(Record):
+    type: Literal["random", "random_ue8m0"]
+
+
+class ScalarInput(Record):
+    type: Literal["scalar"]
+    value: Annotated[int | float | bool, SpeltNonFinite]
+
+
+class BlobInput(Record):
+    type: Literal["safetensors"]
+    path: RelativePath
+    tensor_key: Name
+
+
+class Workload(Record):
+    axes: dict[str, NonNegativeInt]
+    inputs: dict[str, Annotated[RandomInput | ScalarInput | BlobInput, Field(discriminator="type")]]
+    uuid: Name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_old_layout(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "axes" in data and "uuid" not in data:
+            raise ValueError(f"there is no `uuid`: add one, unless {LAYOUT_2025}")
+        return data
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.axes.items()) or self.uuid[:8]

@@ -1,0 +1,64 @@
+"""Finding a family: by its name, or by the signature of a definition that carries no rules."""
+
+from collections.abc import Mapping
+
+from fibench.catalog.attention import family as attention
+from fibench.catalog.family import Constants, Family, Signature
+from fibench.catalog.gemm import family as gemm
+from fibench.catalog.records import hooks_source
+from fibench.catalog.rmsnorm import family as rmsnorm
+from fibench.errors import FibenchError, did_you_mean
+from fibench.schema import Definition
+
+FAMILIES = {
+    family.name: family for module in (attention, gemm, rmsnorm) for family in module.FAMILIES
+}
+
+
+def resolve(name: str, given: Mapping[str, float]) -> tuple[Family, Constants]:
+    """A family, and its constants with the given ones checked and put in."""
+    if name not in FAMILIES:
+        hint = did_you_mean(name, FAMILIES) or f"; there are {', '.join(FAMILIES)}"
+        raise FibenchError(f"there is no family {name!r}{hint}")
+    family = FAMILIES[name]
+    for key, value in given.items():
+        if key not in family.constants:
+            hint = did_you_mean(key, family.constants) or f"; it has {', '.join(family.constants)}"
+            raise FibenchError(f"{name} has no constant {key!r}{hint}")
+        is_count = isinstance(family.constants[key], int)
+        if type(value) not in ((int,) if is_count else (int, float)) or not 0 < value < 2**31:
+            kind = "a whole number" if is_count else "a number"
+            raise FibenchError(f"{key} must be {kind} above 0 and below 2**31, not {value!r}")
+    constants = {**family.constants, **given}
+    if fault := family.fault(constants):
+        raise FibenchError(f"{name}: {fault}")
+    return family, constants
+
+
+def with_family_rules(definition: Definition) -> Definition:
+    """Gives a definition without hooks its family's rules, wherever it has set none of its own."""
+    if definition.hooks is not None:
+        return definition
+    for family in FAMILIES.values():
+        if family.op_type == definition.op_type:
+            for variant in ({}, *family.variants):
+                signature = family.signature({**family.constants, **variant})
+                if _outline(signature) == _outline(definition):
+                    return _with_rules(definition, family, signature)
+    return definition
+
+
+def _outline(operation: Signature | Definition) -> list[dict[str, int | None]]:
+    """The names and ranks of the inputs and outputs, which are what hooks rely on."""
+    return [
+        {name: None if spec.shape is None else len(spec.shape) for name, spec in specs.items()}
+        for specs in (operation.inputs, operation.outputs)
+    ]
+
+
+def _with_rules(definition: Definition, family: Family, signature: Signature) -> Definition:
+    fields = {**family.rules, **definition.to_dict(), "hooks": hooks_source(family)}
+    for name, spec in signature.inputs.items():
+        if spec.role and not definition.inputs[name].role:
+            fields["inputs"][name]["role"] = spec.role
+    return Definition.model_validate(fields)

@@ -1,0 +1,126 @@
+"""From a family and its constants to a definition, solutions and workloads."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save
+
+from fibench.catalog.bundling import bundle, call, entry_point
+from fibench.catalog.family import Case, Constants, Family, Kernel
+from fibench.dataset.writing import file_name
+from fibench.schema import Definition, Solution, Workload
+from fibench.schema.record import digest
+
+_HOOK_PARAMETERS = {
+    "generate": ("axes", "inputs", "fresh", "generator"),
+    "compare": ("inputs", "outputs", "expected"),
+    "cost": ("axes", "inputs"),
+}
+_LIBRARIES = {
+    "torch": ("python", ["CPU", "NVIDIA GPU"], []),
+    "triton": ("triton", ["NVIDIA GPU"], ["triton"]),
+    "flashinfer": ("python", ["NVIDIA GPU"], ["flashinfer"]),
+    "fa3": ("python", ["NVIDIA H100", "NVIDIA H200"], ["flash_attn_interface"]),
+}
+
+
+def make_definition(family: Family, constants: Constants, name: str | None = None) -> Definition:
+    signature = family.signature(constants)
+    values = {**constants, **signature.derived_axes}
+    specs = signature.inputs | signature.outputs
+    axes = [
+        *(axis for spec in specs.values() for axis in spec.shape or ()),
+        *signature.derived_axes,
+    ]
+    return Definition(
+        name=name or family.name_pattern.format_map(constants),
+        op_type=family.op_type,
+        description=family.description.format_map(constants),
+        axes={
+            axis: {"type": "const", "value": values[axis]} if axis in values else {"type": "var"}
+            for axis in axes
+        },
+        constraints=signature.constraints,
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        reference=_source(family.reference, list(signature.inputs), constants, with_setup=False),
+        hooks=hooks_source(family),
+        **family.rules,
+    )
+
+
+def hooks_source(family: Family) -> str:
+    entry_points = [
+        entry_point(
+            hook, parameters, call("return", family.hooks[hook], _arguments(parameters, {}))
+        )
+        for hook, parameters in _HOOK_PARAMETERS.items()
+        if hook in family.hooks
+    ]
+    return bundle(list(family.hooks.values()), entry_points)
+
+
+def make_solutions(
+    family: Family, constants: Constants, definition: Definition
+) -> Iterator[Solution]:
+    for kernel in family.kernels:
+        language, hardware, dependencies = _LIBRARIES[kernel.library]
+        source = _source(kernel, list(definition.inputs), constants, with_setup=True)
+        yield Solution(
+            name=f"{kernel.library}_{definition.name}",
+            definition=definition.name,
+            author="baseline" if kernel is family.kernels[0] else "fibench",
+            description=kernel.description,
+            spec={
+                "language": language,
+                "target_hardware": hardware,
+                "entry_point": "main.py::run",
+                "dependencies": dependencies,
+                "destination_passing_style": False,
+            },
+            sources=[{"path": "main.py", "content": source}],
+        )
+
+
+def make_workload(definition: Definition, case: Case) -> tuple[Workload, dict[str, bytes]]:
+    """The workload, and its blob, if it has one, by its path in the dataset."""
+    identity = uuid.UUID(digest([definition.name, case]), version=4)
+    op_type, name = file_name(definition.op_type), file_name(definition.name)
+    path = f"blob/workloads/{op_type}/{name}/{name}_{identity.hex}.safetensors"
+    sizes, arrays = dict(case), {}
+    inputs: dict[str, dict[str, Any]] = {}
+    for key, spec in definition.inputs.items():
+        if key not in case:
+            inputs[key] = {"type": "random"}
+        elif spec.shape is None:
+            inputs[key] = {"type": "scalar", "value": case[key]}
+        else:
+            inputs[key] = {"type": "safetensors", "path": f"./{path}", "tensor_key": key}
+            arrays[key] = np.array(case[key], spec.dtype)
+            sizes |= zip(spec.shape, arrays[key].shape, strict=True)
+    axes = {axis: sizes[axis] for axis in definition.var_axes}
+    workload = Workload(axes=axes, inputs=inputs, uuid=str(identity))
+    return workload, {path: save(arrays)} if arrays else {}
+
+
+def _source(kernel: Kernel, inputs: list[str], constants: Constants, *, with_setup: bool) -> str:
+    arguments = _arguments(inputs, constants)
+    running = call("return", kernel.run, arguments | {"plan": "plan"})
+    if kernel.setup is None:
+        return bundle([kernel.run], [entry_point("run", inputs, running)])
+    planning = call("plan =", kernel.setup, arguments)
+    if with_setup:
+        entry_points = [
+            entry_point("setup", inputs, planning, '    return {"plan": plan}'),
+            entry_point("run", [*inputs, "*", "plan"], running),
+        ]
+    else:
+        entry_points = [entry_point("run", inputs, planning, running)]
+    return bundle([kernel.setup, kernel.run], entry_points)
+
+
+def _arguments(variables: Sequence[str], constants: Constants) -> dict[str, str]:
+    literals = {name: repr(value) for name, value in constants.items()}
+    return literals | {name: name for name in variables}

@@ -1,0 +1,63 @@
+"""Writing families into a dataset folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fibench.catalog.families import FAMILIES, resolve
+from fibench.catalog.family import Constants, Family
+from fibench.catalog.records import make_definition, make_solutions, make_workload
+from fibench.dataset.writing import file_name, write_file
+from fibench.errors import FibenchError
+from fibench.schema import Definition, Trace
+
+
+def write_registry(folder: Path, *, overwrite: bool = False) -> None:
+    """Lays out every family with its default constants. The bytes are the same every time."""
+    files: dict[str, bytes] = {}
+    for family in FAMILIES.values():
+        files |= _files(family, family.constants, make_definition(family, family.constants))
+    _write(folder, files, overwrite)
+
+
+def define(
+    folder: Path,
+    family: str,
+    constants: Mapping[str, float] | None = None,
+    *,
+    name: str | None = None,
+    overwrite: bool = False,
+) -> Definition:
+    """Adds a family's definition for these constants, with its workloads and solutions."""
+    chosen, values = resolve(family, constants or {})
+    definition = make_definition(chosen, values, name)
+    _write(folder, _files(chosen, values, definition), overwrite)
+    return definition
+
+
+def _files(family: Family, constants: Constants, definition: Definition) -> dict[str, bytes]:
+    place = f"{family.op_type}/{file_name(definition.name)}"
+    files = {f"definitions/{place}.json": definition.to_json(indent=True)}
+    for solution in make_solutions(family, constants, definition):
+        path = f"solutions/{solution.author}/{place}/{file_name(solution.name)}.json"
+        files[path] = solution.to_json(indent=True)
+    lines = []
+    for case in family.cases(constants):
+        workload, blobs = make_workload(definition, case)
+        trace = Trace(definition=definition.name, workload=workload, solution=None, evaluation=None)
+        lines.append(trace.to_json())
+        files |= blobs
+    return files | {f"workloads/{place}.jsonl": b"".join(lines)}
+
+
+def _write(folder: Path, files: dict[str, bytes], overwrite: bool) -> None:
+    wanted = {folder.expanduser() / path: content for path, content in files.items()}
+    existing = [path for path in wanted if path.exists()]
+    differing = [path for path in existing if path.read_bytes() != wanted[path]]
+    if differing and not overwrite:
+        others = f" and {len(differing) - 1} more" if differing[1:] else ""
+        raise FibenchError(
+            f"{differing[0]}{others} would be overwritten, so nothing was written. "
+            "Replace what differs with --force"
+        )
+    for path in sorted(wanted.keys() - existing) + differing:
+        write_file(path, wanted[path])

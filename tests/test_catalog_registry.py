@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import orjson
 import pytest
 
 from fibench import Dataset, FibenchError
@@ -74,3 +75,66 @@ def test_packing_imports_no_torch(tmp_path):
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0
+
+
+@pytest.fixture
+def empty(tmp_path):
+    (tmp_path / "definitions").mkdir()
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        (
+            ["gqa_paged_decode", "num_qo_heads=40", "page_size=16"],
+            "gqa_paged_decode_h40_kv8_d128_ps16",
+        ),
+        (["gqa_paged_prefill", "page_size=1"], "gqa_paged_prefill_causal_h16_kv1_d128_ps1"),
+        (["mla_paged_prefill", "page_size=64"], "mla_paged_prefill_causal_h16_ckv512_kpe64_ps64"),
+        (["rmsnorm", "eps=1e-6", "--name", "../my norm"], "../my norm"),
+    ],
+)
+def test_define_adds_a_valid_definition(cli, empty, arguments, name):
+    code, out, _ = cli("define", *arguments, "--dataset", empty, "--json")
+    assert (code, orjson.loads(out)["name"]) == (0, name)
+    dataset = Dataset(empty)
+    assert validate(dataset) == []
+    assert dataset.solution(f"torch_{name}").definition == dataset.definition(name).name
+    assert len(dataset.workloads(name)) == orjson.loads(out)["workloads"] > 0
+
+
+def test_define_replaces_a_definition_only_by_force(cli, empty):
+    assert cli("define", "rmsnorm", "--dataset", empty)[0] == 0
+    changed = ("define", "rmsnorm", "eps=0.001", "--dataset", empty)
+    assert cli(*changed)[0] == 2
+    assert cli(*changed, "--force")[0] == 0
+    assert "eps=0.001" in Dataset(empty).definition("rmsnorm_h4096").reference
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["rmsnrom"], "did you mean 'rmsnorm'?"),
+        (["rmsnorm", "hidden=64"], "did you mean 'hidden_size'?"),
+        (["rmsnorm", "hidden_size"], "must look like head_dim=128"),
+        (["rmsnorm", "hidden_size=0"], "must be a whole number above 0"),
+        (["rmsnorm", "hidden_size=1.5"], "must be a whole number above 0"),
+        (["rmsnorm", "eps=nan"], "must be a number above 0"),
+        (["rmsnorm", "--name", "n" * 240], "a name has 1 to"),
+        (["gqa_paged_decode", "num_qo_heads=30"], "must be a multiple of num_kv_heads"),
+        (["rope", "rotary_dim=256"], "must be at most head_size"),
+        (["moe_fp8_ds_routing", "top_k=200"], "the kept groups need top_k"),
+        (["gemm", "N=2000000000"], "larger than the limit"),
+    ],
+)
+def test_define_refuses_bad_input_and_writes_nothing(cli, empty, arguments, message):
+    code, _, error = cli("define", *arguments, "--dataset", empty)
+    assert code == 2
+    assert message in error
+    assert contents(empty) == {}
+
+
+def test_define_lists_the_families(cli):
+    assert "hidden_size=4096 eps=1e-05" in cli("define")[1]
+    assert len({family["op_type"] for family in orjson.loads(cli("define", "--json")[1])}) == 12

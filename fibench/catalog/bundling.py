@@ -88,7 +88,8 @@ def _import(statement: Statement, name: str) -> Iterator[str]:
 def _statements(module: str) -> dict[str, Statement]:
     """A file's top-level statements, by the names that they bind."""
     source = Path(__file__).parent.joinpath(*module.split(".")).with_suffix(".py").read_text()
-    lines, start, statements = source.splitlines(), 0, {}
+    lines, start = source.splitlines(), 0
+    statements: dict[str, Statement] = {}
     for node in ast.parse(source).body:
         assert node.end_lineno
         text, start = "\n".join(lines[start : node.end_lineno]).strip(), node.end_lineno

@@ -3,15 +3,23 @@
 from collections.abc import Mapping
 
 from fibench.catalog.attention import family as attention
+from fibench.catalog.dsa import family as dsa
 from fibench.catalog.family import Constants, Family, Signature
+from fibench.catalog.gdn import family as gdn
 from fibench.catalog.gemm import family as gemm
+from fibench.catalog.mamba import family as mamba
+from fibench.catalog.moe import family as moe
 from fibench.catalog.records import hooks_source
 from fibench.catalog.rmsnorm import family as rmsnorm
+from fibench.catalog.rope import family as rope
+from fibench.catalog.sampling import family as sampling
 from fibench.errors import FibenchError, did_you_mean
 from fibench.schema import Definition
 
 FAMILIES = {
-    family.name: family for module in (attention, gemm, rmsnorm) for family in module.FAMILIES
+    family.name: family
+    for module in (attention, dsa, gdn, mamba, gemm, moe, rmsnorm, rope, sampling)
+    for family in module.FAMILIES
 }
 
 
@@ -30,8 +38,9 @@ def resolve(name: str, given: Mapping[str, float]) -> tuple[Family, Constants]:
             kind = "a whole number" if is_count else "a number"
             raise FibenchError(f"{key} must be {kind} above 0 and below 2**31, not {value!r}")
     constants = {**family.constants, **given}
-    if fault := family.fault(constants):
-        raise FibenchError(f"{name}: {fault}")
+    for requirement in family.requirements:
+        if not requirement.is_met(constants):
+            raise FibenchError(f"{name}: {requirement.text}")
     return family, constants
 
 
@@ -41,8 +50,7 @@ def with_family_rules(definition: Definition) -> Definition:
         return definition
     for family in FAMILIES.values():
         if family.op_type == definition.op_type:
-            for variant in ({}, *family.variants):
-                signature = family.signature({**family.constants, **variant})
+            for signature in (family.signature(family.constants), *family.other_signatures):
                 if _outline(signature) == _outline(definition):
                     return _with_rules(definition, family, signature)
     return definition
@@ -57,8 +65,11 @@ def _outline(operation: Signature | Definition) -> list[dict[str, int | None]]:
 
 
 def _with_rules(definition: Definition, family: Family, signature: Signature) -> Definition:
-    fields = {**family.rules, **definition.to_dict(), "hooks": hooks_source(family)}
+    constants = family.hook_constants(definition)
+    if constants is None:
+        return definition
+    fields = {**family.rules, **definition.to_dict(), "hooks": hooks_source(family, constants)}
     for name, spec in signature.inputs.items():
-        if spec.role and not definition.inputs[name].role:
-            fields["inputs"][name]["role"] = spec.role
+        usage = spec.model_dump(include={"role", "in_place"}, exclude_unset=True)
+        fields["inputs"][name] = usage | fields["inputs"][name]
     return Definition.model_validate(fields)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from fibench.schema import Role, TensorSpec
+from fibench.schema import Definition, Role, TensorSpec
 
 Constants: TypeAlias = Mapping[str, Any]
 
@@ -16,7 +16,7 @@ Case: TypeAlias = dict[str, Any]
 class Signature:
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
-    constraints: Sequence[str] = ()
+    constraints: list[str] = field(default_factory=list)
     derived_axes: Mapping[str, int] = field(default_factory=dict)
     """Constant axes besides those that are both a constant and part of a shape."""
 
@@ -25,17 +25,20 @@ class Kernel(NamedTuple):
     """A solution. Functions are named as `module:function`, from the catalog's folder.
 
     A function is given the inputs and constants that its parameters name. What `setup` returns
-    is given to `run` as `plan`.
+    is given to `run` as `plan`. What each of `steps` returns, on every call, is given to `run`
+    under the step's name.
     """
 
     library: str
     description: str
     run: str
     setup: str | None = None
+    steps: Mapping[str, str] = {}
 
 
-def _any_constants(constants: Constants) -> str | None:
-    return None
+class Requirement(NamedTuple):
+    text: str
+    is_met: Callable[[Constants], bool]
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,11 @@ class Family:
     hooks: Mapping[str, str]
     rules: Mapping[str, Any] = field(default_factory=dict)
     """Values for a definition's `tolerance`, `input_scales` and `draws`."""
-    variants: Sequence[Constants] = ()
-    """Constants that give the family another signature than its defaults do."""
-    fault: Callable[[Constants], str | None] = _any_constants
-    """Why some constants make no sense together."""
+    other_signatures: Sequence[Signature] = ()
+    """Those, besides the one of its default constants, that the hooks also serve."""
+    hook_constants: Callable[[Definition], Constants | None] = lambda definition: {}
+    """The constants that the hooks need, read from a definition; None if they cannot be told."""
+    requirements: Sequence[Requirement] = ()
 
 
 def tensor(dtype: str, axes: str, description: str, role: Role | None = None) -> TensorSpec:
@@ -70,12 +74,17 @@ def scalar(dtype: str, description: str) -> TensorSpec:
     return TensorSpec(shape=None, dtype=dtype, description=description)
 
 
-def multiple_of(name: str, divisor: str | int) -> Callable[[Constants], str | None]:
-    def fault(constants: Constants) -> str | None:
-        value = constants[divisor] if isinstance(divisor, str) else divisor
-        return f"{name} must be a multiple of {divisor}" if constants[name] % value else None
+def multiple_of(name: str, divisor: str | int) -> Requirement:
+    def is_met(constants: Constants) -> bool:
+        return not constants[name] % (constants[divisor] if isinstance(divisor, str) else divisor)
 
-    return fault
+    return Requirement(f"{name} must be a multiple of {divisor}", is_met)
+
+
+def at_most(name: str, limit: str) -> Requirement:
+    return Requirement(
+        f"{name} must be at most {limit}", lambda constants: constants[name] <= constants[limit]
+    )
 
 
 def along(axis: str, *sizes: int) -> Callable[[Constants], list[Case]]:

@@ -4,13 +4,25 @@ from typing import Any
 
 import torch
 
-Axes = dict[str, int]
 Values = dict[str, Any]
 Cost = dict[str, int]
 
 
 def uniform(generator: torch.Generator, *shape: int) -> torch.Tensor:
     return torch.rand(shape, generator=generator, device=generator.device)
+
+
+def normal(generator: torch.Generator, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=generator, device=generator.device)
+
+
+def log_uniform(generator: torch.Generator, low: float, high: float, *shape: int) -> torch.Tensor:
+    return low * torch.pow(high / low, uniform(generator, *shape))
+
+
+def step_bias(generator: torch.Generator, heads: int) -> torch.Tensor:
+    """As recurrent layers are initialised: its softplus is a step of 0.001 to 0.1."""
+    return log_uniform(generator, 0.001, 0.1, heads).expm1().log()
 
 
 def integers(generator: torch.Generator, low: int, high: int, *shape: int) -> torch.Tensor:
@@ -36,15 +48,6 @@ def apportion(total: int, weights: torch.Tensor) -> torch.Tensor:
 
 def random_offsets(generator: torch.Generator, total: int, parts: int) -> torch.Tensor:
     return apportion(total, -torch.log1p(-uniform(generator, parts)))
-
-
-def replacements(inputs: Values, fresh: set[str], **values: Any) -> Values:
-    """The values that are being drawn anew, each in the dtype and on the device of its input."""
-    return {
-        name: value.to(inputs[name]) if isinstance(value, torch.Tensor) else value
-        for name, value in values.items()
-        if name in fresh
-    }
 
 
 def size_of(inputs: Values, *names: str) -> int:

@@ -10,15 +10,16 @@ from safetensors.numpy import save
 from fibench.catalog.bundling import bundle, call, entry_point
 from fibench.catalog.family import Case, Constants, Family, Kernel
 from fibench.dataset.writing import file_name
-from fibench.schema import Definition, Solution, Workload
+from fibench.schema import Axis, Definition, Solution, Source, Spec, Workload
 from fibench.schema.record import digest
+from fibench.schema.solution import Language
 
 _HOOK_PARAMETERS = {
     "generate": ("axes", "inputs", "fresh", "generator"),
     "compare": ("inputs", "outputs", "expected"),
     "cost": ("axes", "inputs"),
 }
-_LIBRARIES = {
+_LIBRARIES: dict[str, tuple[Language, list[str], list[str]]] = {
     "torch": ("python", ["CPU", "NVIDIA GPU"], []),
     "triton": ("triton", ["NVIDIA GPU"], ["triton"]),
     "flashinfer": ("python", ["NVIDIA GPU"], ["flashinfer"]),
@@ -39,22 +40,22 @@ def make_definition(family: Family, constants: Constants, name: str | None = Non
         op_type=family.op_type,
         description=family.description.format_map(constants),
         axes={
-            axis: {"type": "const", "value": values[axis]} if axis in values else {"type": "var"}
+            axis: Axis(type="const", value=values[axis]) if axis in values else Axis(type="var")
             for axis in axes
         },
         constraints=signature.constraints,
         inputs=signature.inputs,
         outputs=signature.outputs,
         reference=_source(family.reference, list(signature.inputs), constants, with_setup=False),
-        hooks=hooks_source(family),
+        hooks=hooks_source(family, constants),
         **family.rules,
     )
 
 
-def hooks_source(family: Family) -> str:
+def hooks_source(family: Family, constants: Constants) -> str:
     entry_points = [
         entry_point(
-            hook, parameters, call("return", family.hooks[hook], _arguments(parameters, {}))
+            hook, parameters, call("return", family.hooks[hook], _arguments(parameters, constants))
         )
         for hook, parameters in _HOOK_PARAMETERS.items()
         if hook in family.hooks
@@ -73,14 +74,14 @@ def make_solutions(
             definition=definition.name,
             author="baseline" if kernel is family.kernels[0] else "fibench",
             description=kernel.description,
-            spec={
-                "language": language,
-                "target_hardware": hardware,
-                "entry_point": "main.py::run",
-                "dependencies": dependencies,
-                "destination_passing_style": False,
-            },
-            sources=[{"path": "main.py", "content": source}],
+            spec=Spec(
+                language=language,
+                target_hardware=hardware,
+                entry_point="main.py::run",
+                dependencies=dependencies,
+                destination_passing_style=False,
+            ),
+            sources=[Source(path="main.py", content=source)],
         )
 
 
@@ -101,24 +102,23 @@ def make_workload(definition: Definition, case: Case) -> tuple[Workload, dict[st
             arrays[key] = np.array(case[key], spec.dtype)
             sizes |= zip(spec.shape, arrays[key].shape, strict=True)
     axes = {axis: sizes[axis] for axis in definition.var_axes}
-    workload = Workload(axes=axes, inputs=inputs, uuid=str(identity))
+    workload = Workload.model_validate({"axes": axes, "inputs": inputs, "uuid": str(identity)})
     return workload, {path: save(arrays)} if arrays else {}
 
 
 def _source(kernel: Kernel, inputs: list[str], constants: Constants, *, with_setup: bool) -> str:
-    arguments = _arguments(inputs, constants)
-    running = call("return", kernel.run, arguments | {"plan": "plan"})
-    if kernel.setup is None:
-        return bundle([kernel.run], [entry_point("run", inputs, running)])
-    planning = call("plan =", kernel.setup, arguments)
-    if with_setup:
+    steps = {**({"plan": kernel.setup} if kernel.setup else {}), **kernel.steps}
+    arguments = _arguments([*inputs, *steps], constants)
+    body = [call(f"{name} =", target, arguments) for name, target in steps.items()]
+    body.append(call("return", kernel.run, arguments))
+    if kernel.setup and with_setup:
         entry_points = [
-            entry_point("setup", inputs, planning, '    return {"plan": plan}'),
-            entry_point("run", [*inputs, "*", "plan"], running),
+            entry_point("setup", inputs, body[0], '    return {"plan": plan}'),
+            entry_point("run", [*inputs, "*", "plan"], *body[1:]),
         ]
     else:
-        entry_points = [entry_point("run", inputs, planning, running)]
-    return bundle([kernel.setup, kernel.run], entry_points)
+        entry_points = [entry_point("run", inputs, *body)]
+    return bundle([*steps.values(), kernel.run], entry_points)
 
 
 def _arguments(variables: Sequence[str], constants: Constants) -> dict[str, str]:

@@ -6,9 +6,14 @@ from pathlib import Path
 from fibench.catalog.families import FAMILIES, resolve
 from fibench.catalog.family import Constants, Family
 from fibench.catalog.records import make_definition, make_solutions, make_workload
+from fibench.dataset.workload_check import MAX_TENSOR_BYTES
 from fibench.dataset.writing import file_name, write_file
 from fibench.errors import FibenchError
 from fibench.schema import Definition, Trace
+from fibench.schema.definition import bytes_of
+
+# A blob's file name adds 45 characters to it.
+_LONGEST_NAME = 200
 
 
 def write_registry(folder: Path, *, overwrite: bool = False) -> None:
@@ -29,7 +34,15 @@ def define(
 ) -> Definition:
     """Adds a family's definition for these constants, with its workloads and solutions."""
     chosen, values = resolve(family, constants or {})
+    if name is not None and not 0 < len(name) <= _LONGEST_NAME:
+        raise FibenchError(f"a name has 1 to {_LONGEST_NAME} characters")
     definition = make_definition(chosen, values, name)
+    smallest = {axis: spec.value or 1 for axis, spec in definition.axes.items()}
+    for key, spec in definition.inputs.items():
+        if bytes_of(spec, smallest) > MAX_TENSOR_BYTES:
+            raise FibenchError(
+                f"{key} would be larger than the limit of {MAX_TENSOR_BYTES >> 30} GiB"
+            )
     _write(folder, _files(chosen, values, definition), overwrite)
     return definition
 

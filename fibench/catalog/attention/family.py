@@ -107,7 +107,6 @@ _TORCH_PAGED, _TORCH_RAGGED, _TORCH_LATENT = (
     for layout in ("paged", "ragged", "latent")
 )
 _CAUSAL = "The queries are a sequence's last tokens, and each sees the keys up to its own."
-_PAGE_SIZES = ({"page_size": 1}, {"page_size": 64})
 _LATENT_PATTERN = "h{num_qo_heads}_ckv{head_dim_ckv}_kpe{head_dim_kpe}_ps{page_size}"
 _GROUPED_PATTERN = "h{num_qo_heads}_kv{num_kv_heads}_d{head_dim}"
 
@@ -120,10 +119,19 @@ _GQA_DECODE = Family(
     signature=partial(_paged, latent=False, prefill=False),
     cases=workloads.gqa_decode,
     reference=_TORCH_PAGED,
-    kernels=[_flashinfer("decode", "plan_decode", "run_paged"), _TORCH_PAGED],
+    kernels=[
+        _flashinfer("decode", "plan_decode", "run_paged"),
+        Kernel(
+            "triton",
+            "Split-KV decoding in one launch, with the splits planned in setup().",
+            "attention.triton_decode:decode",
+            "attention.triton_decode:plan_splits",
+        ),
+        _TORCH_PAGED,
+    ],
     hooks=_HOOKS,
-    variants=_PAGE_SIZES,
-    fault=multiple_of("num_qo_heads", "num_kv_heads"),
+    other_signatures=[_paged({"page_size": 64}, latent=False, prefill=False)],
+    requirements=[multiple_of("num_qo_heads", "num_kv_heads")],
 )
 _GQA_PREFILL = replace(
     _GQA_DECODE,
@@ -132,6 +140,7 @@ _GQA_PREFILL = replace(
     name_pattern="gqa_paged_prefill_causal_" + _GROUPED_PATTERN + "_ps{page_size}",
     constants={"num_qo_heads": 16, "num_kv_heads": 1, "head_dim": 128, "page_size": 64},
     signature=partial(_paged, latent=False, prefill=True),
+    other_signatures=[_paged({"page_size": 1}, latent=False, prefill=True)],
     cases=workloads.paged_prefill,
     kernels=[
         _flashinfer("paged prefill", "plan_paged_prefill", "run_paged"),
@@ -155,7 +164,7 @@ _GQA_RAGGED = Family(
     reference=_TORCH_RAGGED,
     kernels=[_flashinfer("ragged prefill", "plan_ragged", "run_ragged"), _TORCH_RAGGED],
     hooks=_HOOKS,
-    fault=_GQA_DECODE.fault,
+    requirements=_GQA_DECODE.requirements,
 )
 _MLA_DECODE = Family(
     name="mla_paged_decode",
@@ -168,7 +177,7 @@ _MLA_DECODE = Family(
     reference=_TORCH_LATENT,
     kernels=[_flashinfer("MLA", "plan_latent", "run_latent"), _TORCH_LATENT],
     hooks=_HOOKS,
-    variants=_PAGE_SIZES,
+    other_signatures=[_paged({"page_size": 64}, latent=True, prefill=False)],
 )
 _MLA_PREFILL = replace(
     _MLA_DECODE,
@@ -176,6 +185,7 @@ _MLA_PREFILL = replace(
     description=f"Multi-head latent attention over a paged cache. {_CAUSAL}",
     name_pattern="mla_paged_prefill_causal_" + _LATENT_PATTERN,
     signature=partial(_paged, latent=True, prefill=True),
+    other_signatures=[_paged({"page_size": 64}, latent=True, prefill=True)],
     cases=workloads.paged_prefill,
 )
 _MLA_RAGGED = replace(
@@ -189,6 +199,7 @@ _MLA_RAGGED = replace(
         _ragged(constants, key_dim="qk_dim", value_dim="vo_dim"),
         derived_axes={"num_kv_heads": constants["num_qo_heads"]},
     ),
-    fault=_MLA_DECODE.fault,
+    kernels=[_TORCH_RAGGED],
+    requirements=(),
 )
 FAMILIES = (_GQA_DECODE, _GQA_PREFILL, _GQA_RAGGED, _MLA_DECODE, _MLA_PREFILL, _MLA_RAGGED)

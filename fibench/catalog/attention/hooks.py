@@ -10,7 +10,6 @@ from fibench.catalog.hook_tools import (
     distinct,
     integers,
     random_offsets,
-    replacements,
 )
 
 
@@ -28,7 +27,7 @@ def valid_tables(inputs: Values, fresh: set[str], generator: torch.Generator) ->
     queries, (cache, _) = tensors_of(inputs)
     (num_pages, page_size), rows = cache.shape[:2], len(queries[0])
     listed = len(inputs.get("kv_indices", cache))
-    drawn: Values = {"sm_scale": sum(part.shape[-1] for part in queries) ** -0.5}
+    drawn: Values = {}
     kv_indptr, last = inputs["kv_indptr"], inputs.get("kv_last_page_len")
     if "kv_indptr" in fresh and "qo_indptr" in inputs.keys() - fresh:
         kv_indptr = drawn["kv_indptr"] = apportion(listed, (inputs["qo_indptr"].diff() - 1).relu())
@@ -44,7 +43,7 @@ def valid_tables(inputs: Values, fresh: set[str], generator: torch.Generator) ->
     if "qo_indptr" in fresh:
         lengths = sequence_lengths(kv_indptr, last, page_size)
         drawn["qo_indptr"] = apportion(rows, (lengths - 1).relu())
-    return replacements(inputs, fresh, **drawn)
+    return drawn
 
 
 def work_of(inputs: Values, pairs: int, active_rows: int, cached_tokens: int) -> Cost:

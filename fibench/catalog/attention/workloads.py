@@ -1,6 +1,6 @@
 """Attention batches of the sizes that serving engines see."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from math import ceil
 
@@ -72,7 +72,7 @@ def ragged_prefill(constants: Constants) -> Iterator[Case]:
         yield case | {"kv_indptr": offsets(lengths), "total_kv": sum(lengths)}
 
 
-def _decode(constants: Constants, sizes: dict[int, tuple[tuple[int, int], ...]]) -> Iterator[Case]:
+def _decode(constants: Constants, sizes: Mapping[int, Sequence[tuple[int, int]]]) -> Iterator[Case]:
     for batch_size, pairs in sizes.items():
         for tokens, room in pairs:
             decoded = tokens // batch_size // 4

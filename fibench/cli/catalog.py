@@ -1,0 +1,69 @@
+"""Commands on the bundled kernel families."""
+
+from argparse import ArgumentTypeError, Namespace
+from contextlib import suppress
+
+from fibench.cli.options import Commands, add_command
+from fibench.cli.output import print_json, print_table, say
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "define", define, json=True)
+    parser.add_argument("family", nargs="?", metavar="FAMILY", help="(default: list the families)")
+    parser.add_argument(
+        "constants",
+        nargs="*",
+        type=_constant,
+        metavar="CONSTANT=VALUE",
+        help="those left out keep their defaults",
+    )
+    parser.add_argument("--name", help="(default: made from the constants)")
+    parser.add_argument("--force", action="store_true", help="replace files that differ")
+
+
+def define(arguments: Namespace) -> None:
+    """Add a definition for a model's constants, with workloads and solutions."""
+    from fibench import catalog
+    from fibench.dataset import Dataset
+
+    if arguments.family is None:
+        _list_families(arguments.json)
+        return
+    dataset = Dataset(arguments.dataset)
+    name = catalog.define(
+        dataset.root,
+        arguments.family,
+        dict(arguments.constants),
+        name=arguments.name,
+        overwrite=arguments.force,
+    ).name
+    solutions = [solution.name for solution in dataset.solutions(name)]
+    workloads = len(dataset.workloads(name))
+    if arguments.json:
+        print_json({"name": name, "solutions": solutions, "workloads": workloads})
+    else:
+        say(f"Defined {name}, with {workloads} workloads and {', '.join(solutions)}.")
+        say(f"Try `fibench eval --definition {name}`.")
+
+
+def _list_families(as_json: bool) -> None:
+    from fibench.catalog import FAMILIES
+
+    families = FAMILIES.values()
+    if as_json:
+        print_json(
+            [{"name": f.name, "op_type": f.op_type, "constants": f.constants} for f in families]
+        )
+        return
+    rows = [
+        (family.name, family.op_type, " ".join(f"{k}={v}" for k, v in family.constants.items()))
+        for family in families
+    ]
+    print_table(["family", "op_type", "constants"], rows, left=3)
+
+
+def _constant(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    with suppress(ValueError):
+        return name, int(value) if value.isdecimal() else float(value)
+    raise ArgumentTypeError(f"{text!r} must look like head_dim=128")

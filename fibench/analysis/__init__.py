@@ -1,5 +1,18 @@
 """Read traces: as a DataFrame, a leaderboard, a comparison or a page. Nothing imports torch."""
 
+from fibench.analysis.comparison import Comparison, compare, remeasure
+from fibench.analysis.leaderboard import Report, rank
 from fibench.analysis.loading import load_traces
+from fibench.analysis.results import latest
+from fibench.analysis.sources import BadLineWarning
 
-__all__ = ["load_traces"]
+__all__ = [
+    "BadLineWarning",
+    "Comparison",
+    "Report",
+    "compare",
+    "latest",
+    "load_traces",
+    "rank",
+    "remeasure",
+]

@@ -1,20 +1,30 @@
 """Which column each field of a trace goes to, and how columns are typed and ordered."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import union_categoricals
 
 from fibench.schema import TIMES, Measurement
 
 Kind = Literal["name", "text", "time", "float", "int", "flag", "moment", "json"]
 Keys = tuple[str, ...]
+Column: TypeAlias = "pd.Series[Any]"
+Positions = NDArray[np.integer[Any]]
 
 
 class Field(NamedTuple):
     keys: Keys
     kind: Kind
+
+
+class Table(NamedTuple):
+    columns: dict[Keys, Column]
+    positions: Positions
+    """Of each row's line."""
 
 
 def _under(parent: str, **kinds: Kind) -> dict[str, Field]:
@@ -66,7 +76,11 @@ FIELDS = {
         for name, field in Measurement.model_fields.items()
     },
 }
-DERIVED = ("author", "stale", "definition_changed", "solution_changed")
+# Columns that `load_traces` works out, then those that `timed` adds.
+DERIVED = (
+    *("author", "stale", "definition_changed", "solution_changed"),
+    *("time", "clock", "ms", "floor", "spread"),
+)
 AXES: Keys = ("workload", "axes")
 
 _NAMES = {field.keys: name for name, field in FIELDS.items()}
@@ -81,50 +95,91 @@ def leaves(record: Mapping[str, Any], parent: Keys = ()) -> Iterator[tuple[Keys,
             yield from leaves(value, keys) if keys in _BRANCHES else [(keys, value)]
 
 
-def table(rows: Sequence[Mapping[Keys, Any]]) -> dict[Keys, "pd.Series[Any]"]:
-    """Typed columns from rows of `leaves`."""
-    present = {keys: None for row in rows for keys in row}
-    return {keys: typed(keys, [row.get(keys) for row in rows]) for keys in present}
-
-
 def kind_of(keys: Keys) -> Kind:
     if keys in _NAMES:
         return FIELDS[_NAMES[keys]].kind
     return "int" if keys[:-1] == AXES else "json"
 
 
-def typed(keys: Keys, values: Sequence[Any]) -> "pd.Series[Any]":
+def typed(keys: Keys, values: Collection[Any]) -> Column:
     kind = kind_of(keys)
-    if kind == "moment":
-        return pd.Series(map(_moment, values), dtype="datetime64[us, UTC]")
-    cells = pd.Series(values, dtype=object)
+    is_numeric = isinstance(values, np.ndarray) and values.dtype == float
+    cells = pd.Series(values, dtype=float if is_numeric else object, copy=False)
     if kind in ("time", "float"):
-        numbers = pd.to_numeric(cells, errors="coerce").astype(float)
+        numbers = cells if is_numeric else pd.to_numeric(cells, errors="coerce").astype(float)
         # The format's writers put 0 for a time that they did not measure.
         return numbers.where(numbers > 0) if kind == "time" else numbers
-    if kind == "int" and all(value is None or abs(value) < 2**63 for value in values):
+    if kind == "moment":
+        # pandas would read these two words as the time of reading.
+        cells = cells.mask(cells.isin(["now", "today"]))
+        # FlashInfer-Bench writes no zone, and UTC is the guess that is the same on every machine.
+        return pd.to_datetime(
+            cells, format="ISO8601", utc=True, errors="coerce", cache=False
+        ).dt.as_unit("us")
+    if kind == "int" and max(map(abs, filter(None, values)), default=0) < 2**63:
         return cells.astype("Int64")
     if kind == "name":
-        return pd.Series(pd.Categorical(values))
+        names = pd.Index(sorted({str(name) for name in values if name is not None}), dtype=str)
+        return pd.Series(pd.Categorical.from_codes(names.get_indexer(pd.Index(cells)), names))
     return cells.astype("boolean") if kind == "flag" else cells
 
 
-def named(columns: Mapping[Keys, "pd.Series[Any]"], length: int) -> pd.DataFrame:
+def table(rows: Sequence[Mapping[Keys, Any]]) -> dict[Keys, Column]:
+    """Typed columns from rows of `leaves`."""
+    present = {keys for row in rows for keys in row}
+    return {keys: typed(keys, [row.get(keys) for row in rows]) for keys in present}
+
+
+def taken(column: Column, positions: Positions) -> Column:
+    """The cells at `positions`, where -1 stands for an empty one."""
+    if column.dtype == object:
+        return pd.Series(np.append(column.to_numpy(), [None])[positions], dtype=object, copy=False)
+    return pd.Series(column.array.take(positions, allow_fill=True), copy=False)
+
+
+def blank(keys: Keys, length: int) -> Column:
+    return taken(typed(keys, []), np.full(length, -1))
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    """All rows in the order of their positions. Empties `tables` as it goes, to save memory."""
+    tables = [table for table in tables if len(table.positions)] or tables[:1]
+    if len(tables) == 1:
+        return tables[0]
+    positions = np.concatenate([table.positions for table in tables])
+    order = np.argsort(positions, kind="stable")
+    is_in_order = bool((np.diff(positions) > 0).all())
+    columns = {}
+    for keys in {keys for table in tables for keys in table.columns}:
+        parts = [
+            table.columns.pop(keys) if keys in table.columns else blank(keys, len(table.positions))
+            for table in tables
+        ]
+        if kind_of(keys) == "name":
+            column = pd.Series(union_categoricals(parts, sort_categories=True))
+        else:
+            column = pd.concat(parts, ignore_index=True)
+        columns[keys] = column if is_in_order else taken(column, order)
+    return Table(columns, positions[order])
+
+
+def named(columns: Mapping[Keys, Column], length: int) -> pd.DataFrame:
     """The frame that users see. A key that fibench does not know is named by its dotted path."""
+    present = {keys: column for keys, column in columns.items() if _has_a_value(column)}
     frame = {}
     for name, field in FIELDS.items():
-        if field.keys in columns:
-            frame[name] = columns[field.keys]
+        if field.keys in present:
+            frame[name] = _without_unused_names(present[field.keys])
         elif name in CORE:
-            frame[name] = typed(field.keys, [None]).repeat(length).reset_index(drop=True)
+            frame[name] = blank(field.keys, length)
         if name == "uuid":
-            for keys in sorted(keys for keys in columns if keys[:-1] == AXES):
-                axis = columns[keys]
+            for keys in sorted(keys for keys in present if keys[:-1] == AXES):
+                axis = present[keys]
                 is_whole = axis.dtype == "Int64" and not axis.hasnans
                 frame[axis_column(keys[-1])] = axis.astype("int64") if is_whole else axis
-    for keys in sorted(columns.keys() - _NAMES.keys()):
+    for keys in sorted(present.keys() - _NAMES.keys()):
         if keys[:-1] != AXES:
-            frame[".".join(("trace", *keys) if len(keys) == 1 else keys)] = columns[keys]
+            frame[".".join(("trace", *keys) if len(keys) == 1 else keys)] = present[keys]
     return pd.DataFrame(frame, copy=False)
 
 
@@ -133,10 +188,40 @@ def axis_column(axis: str) -> str:
     return f"axes.{axis}" if is_taken else axis
 
 
-def _moment(text: str | None) -> datetime | None:
-    """FlashInfer-Bench writes no zone, and UTC is the guess that is the same on every machine."""
-    try:
-        moment = datetime.fromisoformat(text or "")
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
-        return None
+def axes_of(traces: pd.DataFrame) -> list[str]:
+    """The axis columns in which these traces have a value."""
+    others = (name for name in traces.columns if name not in FIELDS and name not in DERIVED)
+    axes = (name for name in others if "." not in name or name.startswith("axes."))
+    return [name for name in axes if _has_a_value(traces[name])]
+
+
+def axis_values(traces: pd.DataFrame) -> list[dict[str, int]]:
+    """Each trace's axes, as its workload has them."""
+    cells = {
+        name.removeprefix("axes."): traces[name].astype(object).where(traces[name].notna(), None)
+        for name in axes_of(traces)
+    }
+    rows = zip(range(len(traces)), *cells.values(), strict=True)
+    return [
+        {name: int(value) for name, value in zip(cells, row, strict=True) if value is not None}
+        for _, *row in rows
+    ]
+
+
+def optional(traces: pd.DataFrame, name: str) -> Column:
+    """A field's column, which is empty where no trace has the field."""
+    if name in traces:
+        return traces[name]
+    return blank(FIELDS[name].keys, len(traces)).set_axis(traces.index)
+
+
+def _has_a_value(column: Column) -> bool:
+    return bool(column.iloc[:1].notna().any() or column.notna().any())
+
+
+def _without_unused_names(column: Column) -> Column:
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        return column
+    # Counting is far quicker than the sort in `remove_unused_categories`.
+    uses = np.bincount(column.cat.codes.to_numpy(int) + 1, minlength=len(column.cat.categories) + 1)
+    return column if uses[1:].all() else column.cat.remove_unused_categories()

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fibench.cli import evaluate, registry
+from fibench.cli import catalog, evaluate, registry, results
 from fibench.cli.output import warn
 from fibench.errors import FibenchError
 from fibench.version import __version__
@@ -13,6 +13,8 @@ from fibench.version import __version__
 COMMAND_GROUPS = (
     evaluate,
     registry,
+    catalog,
+    results,
 )
 
 

@@ -102,6 +102,9 @@ class Definition(HandWritten):
                     raise ValueError(f"{name!r} uses the undeclared axis {axis!r}{hint}")
         return self
 
+    def __repr__(self) -> str:
+        return f"<Definition {self.name}: ({', '.join(self.inputs)}) -> {', '.join(self.results)}>"
+
     @property
     def var_axes(self) -> list[str]:
         return [name for name, axis in self.axes.items() if axis.type == "var"]

@@ -75,6 +75,9 @@ class Solution(HandWritten):
             raise ValueError(f"the entry point's file {entry!r} is not among the sources{hint}")
         return self
 
+    def __repr__(self) -> str:
+        return f"<Solution {self.name} by {self.author}: {self.definition} in {self.spec.language}>"
+
     @cached_property
     def hash(self) -> str:
         """Covers what gets built and how it is called, so not the name or the author."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from fibench.schema.record import LAYOUT_2025, Name, Record, SpeltNonFinite
+from fibench.schema.units import duration, factor
 from fibench.schema.workload import Workload
 
 TIMES = ("kernel_ms", "kernel_gpu_ms", "latency_ms", "reference_latency_ms", "e2e_ms")
@@ -83,6 +84,22 @@ class Performance(Record):
     library_only: bool | None = None
     """The solution's language has kernels of its own, yet it launched none of them."""
     conditions: Conditions | None = None
+    flops: int | None = None
+    bytes: int | None = None
+    """The least arithmetic and memory traffic that the workload needs, by the `cost` hook."""
+
+    def __repr__(self) -> str:
+        return f"<Performance: {self.summary}>"
+
+    @property
+    def summary(self) -> str:
+        parts = []
+        for name in ("kernel_ms", "kernel_gpu_ms", "latency_ms"):
+            if ms := getattr(self, name):
+                measurement = (self.measurements or {}).get(name)
+                flag = " (noisy)" if measurement and not measurement.stable else ""
+                parts.append(f"{name.removesuffix('_ms')} {duration(ms)}{flag}")
+        return ", ".join([*parts, f"{factor(self.speedup_factor)} the reference"])
 
 
 class Provenance(Record):
@@ -120,6 +137,14 @@ class Evaluation(Record):
                 raise ValueError(f"{self.status} {'needs' if expected else 'takes no'} {part}")
         return self
 
+    def __repr__(self) -> str:
+        return f"<Evaluation: {self.summary}>"
+
+    @property
+    def summary(self) -> str:
+        detail = self.performance.summary if self.performance else self.reason
+        return f"{self.status} on {self.environment.hardware}{f', {detail}' if detail else ''}"
+
 
 class Trace(Record):
     definition: Name
@@ -142,3 +167,7 @@ class Trace(Record):
         if (self.solution is None) != (self.evaluation is None):
             raise ValueError("`solution` and `evaluation` go together")
         return self
+
+    def __repr__(self) -> str:
+        outcome = f": {self.evaluation.summary}" if self.evaluation else ""
+        return f"<Trace {self.solution or self.definition} at {self.workload.label}{outcome}>"

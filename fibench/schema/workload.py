@@ -34,6 +34,9 @@ class Workload(Record):
             raise ValueError(f"there is no `uuid`: add one, unless {LAYOUT_2025}")
         return data
 
+    def __repr__(self) -> str:
+        return f"<Workload {self.uuid[:8]}{f': {self.label}' if self.axes else ''}>"
+
     @property
     def label(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.axes.items()) or self.uuid[:8]

@@ -1,0 +1,178 @@
+"""Rankings of solutions and of authors, and the best solution for each workload."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fibench.analysis import noise
+from fibench.analysis.boards import Board, boards, mean_of_present
+from fibench.analysis.columns import axis_values
+from fibench.analysis.results import BASIS, latest, timed
+from fibench.errors import FibenchError, did_you_mean
+
+BASELINE_AUTHOR = "baseline"
+
+Row = dict[str, Any]
+_SPEEDUPS = [
+    *("speedup_over_reference", "speedup_over_baseline"),
+    *("partial_speedup_over_reference", "partial_speedup_over_baseline"),
+]
+_LEADERBOARD = [
+    *(*BASIS, "rank", "solution", "author", "passed", "failed", "workloads", "pass_rate"),
+    *("complete", "best_on", "geomean_ms", *_SPEEDUPS, "baseline", "uncertainty"),
+]
+_BEST = [*BASIS, "uuid", "axes", "solution", "ms", "tied_with"]
+_AUTHORS = [*BASIS[1:], "rank", "author", "solved", "definitions", "complete", *_SPEEDUPS]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    leaderboard: pd.DataFrame
+    """A row for each solution on each board: a definition, a hardware, a time and a clock."""
+    best: pd.DataFrame
+    """A row for each workload on each board."""
+    authors: pd.DataFrame
+    """A row for each author on each hardware, time and clock."""
+    notes: list[str]
+    results: pd.DataFrame
+    """The traces that count."""
+    boards: list[Board] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<Report: {len(self.boards)} leaderboards from {len(self.results):,} results>"
+
+
+def rank(traces: pd.DataFrame, *, time: str | None = None, baseline: str | None = None) -> Report:
+    """Ranks a frame from `load_traces`. `baseline` names a solution or an author.
+
+    Whoever passes more workloads ranks higher, however slow. A speedup is given only for passing
+    them all; over the rest it is `partial_...`, which must not be compared.
+    """
+    if baseline and len(traces):
+        known = [*traces["solution"].unique(), *traces["author"].dropna().unique()]
+        if baseline not in known:
+            hint = did_you_mean(baseline, known)
+            raise FibenchError(f"no solution or author named {baseline!r} has results here{hint}")
+    results = timed(latest(traces), time)
+    lacks_time = (results["status"] == "PASSED") & results["ms"].isna()
+    results = results[~lacks_time].reset_index(drop=True)
+    found = list(boards(results))
+    standings = [list(_solutions(board, baseline or BASELINE_AUTHOR)) for board in found]
+    notes = []
+    if stale := int(traces["stale"].sum()):
+        notes.append(
+            f"Left out, as the solution or definition has changed since: {stale:,} of the traces. "
+            "`fibench eval` measures them again."
+        )
+    if lacks_time.any():
+        notes.append(
+            f"Left out for having no {time or 'time'}: {lacks_time.sum():,} of the passes."
+        )
+    return Report(
+        pd.DataFrame([row for rows in standings for row in rows], columns=_LEADERBOARD),
+        _best(found, results),
+        pd.DataFrame(_authors(standings), columns=_AUTHORS),
+        notes,
+        results,
+        found,
+    )
+
+
+def _solutions(board: Board, baseline_name: str) -> Iterator[Row]:
+    baseline = board.baseline(baseline_name)
+    baseline_ms = np.nan if baseline is None else board.ms[baseline]
+    geomean_ms, over_reference, over_baseline = (
+        np.exp(mean_of_present(np.log(values))).tolist()
+        for values in (board.ms, board.over_reference, baseline_ms / board.ms)
+    )
+    ranks, workloads = noise.ranks(board.standings), board.ms.shape[1]
+    evaluated, best_on = (board.rows >= 0).sum(axis=1), board.is_best.sum(axis=1)
+    for index in board.order:
+        passed, _, uncertainty = board.standings[index]
+        is_complete = passed == workloads
+        yield {
+            **board.basis,
+            "rank": ranks[index],
+            "solution": board.solutions[index],
+            "author": board.authors[index],
+            "passed": passed,
+            "failed": int(evaluated[index]) - passed,
+            "workloads": workloads,
+            "pass_rate": passed / workloads,
+            "best_on": int(best_on[index]),
+            "geomean_ms": geomean_ms[index] if is_complete else math.nan,
+            **_speedups(is_complete, over_reference[index], over_baseline[index]),
+            "baseline": None if baseline is None else board.solutions[baseline],
+            "uncertainty": uncertainty if passed else math.nan,
+        }
+
+
+def _speedups(is_complete: bool, over_reference: float, over_baseline: float) -> Row:
+    figures, blanks = [over_reference, over_baseline], [math.nan] * 2
+    values = figures + blanks if is_complete else blanks + figures
+    return {"complete": is_complete, **dict(zip(_SPEEDUPS, values, strict=True))}
+
+
+def _best(found: Sequence[Board], results: pd.DataFrame) -> pd.DataFrame:
+    rows, samples = [], []
+    for board in found:
+        names = np.array(board.solutions, object)
+        samples += board.rows.max(axis=0).tolist()
+        for column, winner in enumerate(board.winners.tolist()):
+            best = names[board.is_best[:, column]].tolist()
+            rows.append(
+                {
+                    **board.basis,
+                    "solution": names[winner] if best else None,
+                    "ms": board.ms[winner, column],
+                    "tied_with": [name for name in best if name != names[winner]],
+                }
+            )
+    workloads = results.take(samples)
+    for row, uuid, axes in zip(rows, workloads["uuid"], axis_values(workloads), strict=True):
+        row |= {"uuid": uuid, "axes": axes}
+    places = {tuple(board.basis.values()): place for place, board in enumerate(found)}
+    rows.sort(key=lambda row: (places[tuple(map(row.get, BASIS))], [*row["axes"].values()]))
+    return pd.DataFrame(rows, columns=_BEST)
+
+
+def _authors(standings: Sequence[list[Row]]) -> list[Row]:
+    """An author solves a definition by passing all its workloads with one solution."""
+    arenas: dict[tuple[str, ...], list[list[Row]]] = defaultdict(list)
+    for rows in standings:
+        if rows[0]["time"]:
+            arenas[tuple(rows[0][name] for name in BASIS[1:])].append(rows)
+    return [
+        dict(zip(BASIS[1:], arena, strict=True)) | row
+        for arena, leaderboards in sorted(arenas.items())
+        for row in _authors_of_arena(leaderboards)
+    ]
+
+
+def _authors_of_arena(leaderboards: Sequence[list[Row]]) -> list[Row]:
+    solved: dict[str, dict[str, Row]] = {}
+    for rows in leaderboards:
+        for row in rows:
+            own = solved.setdefault(row["author"], {}) if row["author"] else {}
+            if row["complete"]:
+                behind = row["geomean_ms"] / rows[0]["geomean_ms"]
+                own.setdefault(row["definition"], row | {"behind": behind})
+    standings, authors = [], []
+    for author, own in solved.items():
+        names = ("behind", "speedup_over_reference", "speedup_over_baseline")
+        figures = np.array([[row[name] for row in own.values()] for name in names], float)
+        behind, *speedups = mean_of_present(np.log(figures))
+        uncertainty = sum(row["uncertainty"] for row in own.values()) / (len(own) or 1)
+        standings.append((len(own), behind if own else 0.0, uncertainty))
+        authors.append(
+            {"author": author, "solved": len(own), "definitions": len(leaderboards)}
+            | _speedups(len(own) == len(leaderboards), *np.exp(speedups))
+        )
+    ranked = zip(noise.ranks(standings), standings, authors, strict=True)
+    order = sorted(ranked, key=lambda entry: (entry[0], entry[1][1], entry[2]["author"]))
+    return [row | {"rank": place} for place, _, row in order]

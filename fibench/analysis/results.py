@@ -1,0 +1,93 @@
+"""Which traces count, and the one time by which each is judged."""
+
+import numpy as np
+import pandas as pd
+
+from fibench.analysis import noise
+from fibench.analysis.columns import optional
+from fibench.errors import FibenchError, did_you_mean
+
+RANKED_TIMES = ("kernel_gpu_ms", "kernel_ms", "latency_ms", "e2e_ms")
+DEFAULT_TIMES = ("kernel_gpu_ms", "latency_ms")
+PAIR = ["definition", "hardware", "solution", "uuid"]
+BASIS = ["definition", "hardware", "time", "clock"]
+"""Results are compared only where all of these agree."""
+
+
+def oldest_first(traces: pd.DataFrame) -> np.ndarray[tuple[int], np.dtype[np.intp]]:
+    """Row numbers. Lines keep their order at equal times, and an unreadable time is the oldest."""
+    moments = traces["timestamp"].dt.tz_localize(None).to_numpy().view(np.int64)
+    return np.argsort(moments, kind="stable")
+
+
+def latest(traces: pd.DataFrame) -> pd.DataFrame:
+    """The last result of each solution on each workload and hardware, unless it is out of date."""
+    rows = oldest_first(traces)
+    if "stale" in traces:
+        rows = rows[~traces["stale"].to_numpy()[rows]]
+    rows = rows[~traces[PAIR].take(rows).duplicated(keep="last").to_numpy()]
+    if "workload_hash" in traces:
+        # A workload that was edited keeps its uuid, but is another piece of work.
+        keys = traces[["definition", "uuid", "workload_hash"]].take(rows)
+        hashes = keys["workload_hash"]
+        newest = keys.groupby(["definition", "uuid"], observed=True)["workload_hash"]
+        rows = rows[(hashes.isna() | (hashes == newest.transform("last"))).to_numpy()]
+    return traces.take(np.sort(rows))
+
+
+def require_ranked(time: str | None) -> None:
+    if time is not None and time not in RANKED_TIMES:
+        hint = did_you_mean(time, RANKED_TIMES) or f"; use one of {', '.join(RANKED_TIMES)}"
+        raise FibenchError(f"there is no time {time!r} to rank by{hint}")
+
+
+def timed(traces: pd.DataFrame, time: str | None = None) -> pd.DataFrame:
+    """Adds `time`, `clock`, `ms`, `floor` and `spread`, which are empty where there is no time.
+
+    Unless `time` names one, each trace is judged by the first of `DEFAULT_TIMES` that it has.
+    """
+    require_ranked(time)
+    names, clocks = (np.full(len(traces), None, object) for _ in range(2))
+    ms, floors, spreads = (np.full(len(traces), np.nan) for _ in range(3))
+    for name in (time,) if time else DEFAULT_TIMES:
+        rows = np.isnan(ms) & traces[name].notna().to_numpy()
+        names[rows], ms[rows] = name, traces[name].to_numpy()[rows]
+        clocks[rows] = _clocks(traces, name)[rows]
+        floors[rows] = noise.floor(
+            ms[rows], _is_replayed(traces, name)[rows], clocks[rows] == "host"
+        )
+        width = optional(traces, f"{name}_high") - optional(traces, f"{name}_low")
+        spreads[rows] = np.nan_to_num(width.abs().to_numpy()[rows] / 2 / ms[rows], posinf=0)
+    return traces.assign(
+        time=pd.Categorical(names),
+        clock=pd.Categorical(clocks),
+        ms=ms,
+        floor=floors,
+        spread=spreads,
+    )
+
+
+def _clocks(traces: pd.DataFrame, time: str) -> np.ndarray[tuple[int], np.dtype[np.object_]]:
+    """FlashInfer-Bench records no clock, but its other fields tell its methods apart."""
+    clocks = np.full(len(traces), "unrecorded", object)
+    is_first_two_mode = (traces["kernel_ms"].notna() & traces["e2e_ms"].isna()).to_numpy()
+    if time == "kernel_gpu_ms":
+        status = traces["kernel_gpu_ms_status"]
+        for name in status.dropna().unique():
+            is_cupti = not name.startswith(("cupti_fallback", "no_cupti"))
+            clocks[(status == name).to_numpy()] = "cupti" if is_cupti else "cuda_events"
+    elif time == "kernel_ms":
+        clocks[:] = "cuda_events_eager"
+        clocks[is_first_two_mode] = "cuda_events"
+    elif time == "latency_ms":
+        clocks[is_first_two_mode] = "cuda_events_with_copies"
+    recorded = optional(traces, f"{time}_clock")
+    is_recorded = recorded.notna().to_numpy()
+    clocks[is_recorded] = recorded[is_recorded].to_numpy(object)
+    return clocks
+
+
+def _is_replayed(traces: pd.DataFrame, time: str) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+    is_fibench = optional(traces, f"{time}_clock").notna()
+    is_captured = is_fibench & (traces["kernel_ms_status"] == "ok")
+    return (is_captured & time.startswith("kernel")).to_numpy(bool)

@@ -1,0 +1,74 @@
+"""Finds the traces that a name such as `my_kernel` or `my_kernel@-2` stands for."""
+
+import re
+
+import pandas as pd
+
+from fibench.analysis.columns import optional
+from fibench.analysis.loading import read
+from fibench.analysis.results import PAIR, latest, oldest_first
+from fibench.analysis.selection import Selection
+from fibench.analysis.sources import Location, TraceSource
+from fibench.dataset import Problem
+from fibench.errors import FibenchError, did_you_mean
+
+_RUN = re.compile(r"(?P<solution>.+)@(?P<run>-?[0-9]+)")
+
+
+def traces_of(
+    side: str, dataset: Location, hardware: str | None, problems: list[Problem]
+) -> pd.DataFrame:
+    """A solution's current results, one run of it, or the results in a JSONL file."""
+    is_file = side.endswith(".jsonl")
+    source = TraceSource(side if is_file else dataset)
+    run = _RUN.fullmatch(side)
+    names = None if is_file else [side, run["solution"]] if run else side
+    # Few lines pass the filter, so the fast reader would save nothing.
+    traces = read(source, Selection.of(solution=names, hardware=hardware), fast=False)
+    problems += [problem for problem in source.problems if problem not in problems]
+    if is_file:
+        if (count := traces["solution"].nunique()) != 1:
+            raise FibenchError(f"{side} must hold the results of one solution, and has {count}")
+        return latest(traces)
+    if traces.empty:
+        where = f" on {hardware!r}" if hardware else ""
+        name = run["solution"] if run else side
+        hint = "" if name in source.solutions else did_you_mean(name, source.solutions)
+        raise FibenchError(f"{source.path.absolute()} has no results for {name!r}{where}{hint}")
+    if run and side not in set(traces["solution"]):
+        return _one_run(traces, run["solution"], int(run["run"]))
+    current = latest(traces[traces["solution"] == side])
+    if current.empty:
+        raise FibenchError(
+            f"{side} or its definition has changed since it was measured. Add --remeasure, "
+            f"or name its last run as {side}@-1"
+        )
+    return current
+
+
+def runs(traces: pd.DataFrame) -> list[pd.DataFrame]:
+    """One solution's traces, oldest run first.
+
+    A run is the traces that share a seed. Where a pair is there twice under one seed, or under
+    none, its second result belongs to a second run.
+    """
+    traces = traces.take(oldest_first(traces))
+    keys = traces[PAIR].assign(seed=optional(traces, "seed").astype(str).fillna(""))
+    repeat = keys.groupby([*PAIR, "seed"], observed=True).cumcount()
+    groups = traces.groupby([keys["hardware"], keys["seed"], repeat], observed=True, sort=False)
+    return [run for _, run in groups]
+
+
+def _one_run(traces: pd.DataFrame, solution: str, number: int) -> pd.DataFrame:
+    found = runs(traces)
+    seeded = [run for run in found if number in set(optional(run, "seed").dropna())]
+    if 0 < abs(number) <= len(found):
+        return found[number - 1 if number > 0 else number]
+    if seeded:
+        return seeded[-1]
+    listing = "".join(
+        f"\n  {solution}@{place}: {run['timestamp'].min()}, {len(run)} workloads, "
+        f"on {run['hardware'].iloc[0]}"
+        for place, run in enumerate(found, 1)
+    )
+    raise FibenchError(f"{solution} has no run {number}. Its runs are:{listing}")

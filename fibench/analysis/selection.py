@@ -1,0 +1,72 @@
+"""Which traces a user asked for."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from fibench.errors import FibenchError, did_you_mean
+from fibench.schema import Status
+
+Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The values that each filtered column may have."""
+
+    allowed: dict[str, frozenset[str]]
+
+    @classmethod
+    def of(cls, **filters: Names) -> "Selection":
+        allowed = {
+            column: frozenset([names] if isinstance(names, str) else names)
+            for column, names in filters.items()
+            if names is not None
+        }
+        if "status" in allowed:
+            allowed["status"] = frozenset(map(_status, allowed["status"]))
+        return cls(allowed)
+
+    def accepts(self, column: str, value: str) -> bool:
+        """A part of a hardware's name will do, in any case, as few can spell the whole."""
+        if column not in self.allowed:
+            return True
+        if column == "hardware":
+            return any(part.casefold() in value.casefold() for part in self.allowed[column])
+        return value in self.allowed[column]
+
+    def sieve(self) -> Callable[[bytes], bool] | None:
+        """A test on a line's bytes that is true for every selected trace, and for few others."""
+        groups = [
+            (column == "hardware", [_spelling(column, name) for name in names])
+            for column, names in self.allowed.items()
+            if all(map(_is_plain, names))
+        ]
+
+        def may_be_selected(line: bytes) -> bool:
+            for any_case, spellings in groups:
+                if not _mentions(line.lower() if any_case else line, spellings):
+                    # A torn line may have lost the name, and must still be reported.
+                    return not line[-8:].rstrip().endswith(b"}")
+            return True
+
+        return may_be_selected if groups else None
+
+
+def _mentions(line: bytes, spellings: Sequence[bytes]) -> bool:
+    return any(map(line.__contains__, spellings))
+
+
+def _spelling(column: str, name: str) -> bytes:
+    return (name.lower() if column == "hardware" else f'"{name}"').encode()
+
+
+def _is_plain(name: str) -> bool:
+    """Whether every JSON writer leaves the name unescaped."""
+    return name.isascii() and name.isprintable() and not set(name) & set("\"\\/<>&'+=")
+
+
+def _status(name: str) -> str:
+    if name.upper() not in Status.__members__:
+        hint = did_you_mean(name, Status.__members__) or f"; use one of {', '.join(Status)}"
+        raise FibenchError(f"there is no status {name!r}{hint}")
+    return name.upper()

@@ -1,0 +1,68 @@
+"""Where traces are read from, and what the files beside them say about them."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from fibench.dataset import Dataset, Problem
+from fibench.dataset.dataset import FOLDERS
+from fibench.errors import FibenchError
+from fibench.schema import Definition, Solution
+
+Location = Dataset | str | os.PathLike[str]
+_MAX_WARNINGS = 20
+
+
+class BadLineWarning(UserWarning):
+    """A line or file could not be read. The rest were."""
+
+
+class TraceSource:
+    """A dataset, a folder of JSONL files or one such file. Only a dataset knows its solutions."""
+
+    def __init__(self, location: Location) -> None:
+        self.dataset = location if isinstance(location, Dataset) else None
+        self.path = location.root if isinstance(location, Dataset) else Path(location).expanduser()
+        if not self.dataset and not self.path.is_file():
+            if not self.path.exists() and self.path.suffix == ".jsonl":
+                raise FibenchError(f"there is no file {self.path}")
+            is_dataset = any((self.path / folder).is_dir() for folder in FOLDERS)
+            if is_dataset or not any(self.path.rglob("*.jsonl")):
+                self.dataset = Dataset(self.path)
+        self.problems = self.dataset.problems if self.dataset else []
+
+    @cached_property
+    def files(self) -> list[Path]:
+        if self.dataset:
+            return self.dataset.files("traces")
+        if self.path.is_file():
+            return [self.path]
+        found = sorted(self.path.rglob("*.jsonl"))
+        return [path for path in found if "/." not in f"/{path.relative_to(self.path)}"]
+
+    @cached_property
+    def solutions(self) -> dict[str, Solution]:
+        return {one.name: one for one in (self.dataset.solutions() if self.dataset else ())}
+
+    @cached_property
+    def definitions(self) -> dict[str, Definition]:
+        return {one.name: one for one in (self.dataset.definitions() if self.dataset else ())}
+
+    def author_by_path(self, path: Path) -> str | None:
+        """From traces/<author>/<op_type>/<definition>.jsonl, for a solution that is not filed."""
+        parents = path.absolute().parents
+        return parents[1].name if len(parents) > 2 and parents[2].name == "traces" else None
+
+    def report(self, problem: Problem) -> None:
+        (self.dataset.report if self.dataset else self.problems.append)(problem)
+
+
+def warn_of(problems: Sequence[Problem]) -> None:
+    """Tells the caller of a public function what could not be read."""
+    messages = [str(problem) for problem in problems if problem.severity == "error"]
+    if (more := len(messages) - _MAX_WARNINGS) > 0:
+        messages[_MAX_WARNINGS:] = [f"and {more} more, which `fibench validate` lists"]
+    for message in messages:
+        warnings.warn(message, BadLineWarning, stacklevel=3)

@@ -1,0 +1,212 @@
+"""Commands that read results."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fibench.cli.options import Commands, add_command
+from fibench.cli.output import print_json, print_table, say, warn
+from fibench.errors import FibenchError
+
+if TYPE_CHECKING:
+    from fibench.analysis.comparison import Comparison
+    from fibench.analysis.tables import TextTable
+    from fibench.dataset import Problem
+
+_TIME_HELP = "kernel_gpu_ms, kernel_ms, latency_ms or e2e_ms (default: kernel_gpu_ms or latency_ms)"
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "report", report)
+    parser.add_argument("--definition", nargs="+", action="extend", metavar="NAME")
+    parser.add_argument("--solution", nargs="+", action="extend", metavar="NAME")
+    parser.add_argument(
+        "--baseline", metavar="NAME", help="a solution or author (default: baseline)"
+    )
+    parser.add_argument(
+        "--table",
+        nargs="+",
+        action="extend",
+        choices=["leaderboard", "best", "authors"],
+        help="(default: all; in text, `best` only for a single definition; in CSV, the first)",
+    )
+    parser.add_argument(
+        "--html",
+        nargs="?",
+        const=Path("report.html"),
+        type=Path,
+        metavar="FILE",
+        help="write one self-contained page instead (default: report.html)",
+    )
+    _add_shared_options(parser)
+
+    parser = add_command(commands, "compare", compare)
+    parser.add_argument("a", metavar="A", help="SOLUTION, SOLUTION@RUN or FILE.jsonl")
+    parser.add_argument(
+        "b", nargs="?", metavar="B", help="(default: A's last two runs are compared)"
+    )
+    parser.add_argument(
+        "--fail-if-slower", type=_percent, metavar="PCT", help="exit 1 if B is this much slower"
+    )
+    _add_shared_options(parser)
+    group = parser.add_argument_group("measuring again")
+    group.add_argument(
+        "--remeasure", action="store_true", help="interleave A and B, which may be source files"
+    )
+    group.add_argument("--rounds", type=int, help="measurements of each side (default: 4)")
+    group.add_argument("--definition", help="what source files implement")
+    group.add_argument("--workload", nargs="+", action="extend", metavar="UUID|AXIS=VALUE")
+    group.add_argument("--device", metavar="cpu|cuda:N", help="(default: the GPU, else the CPU)")
+
+    parser = add_command(commands, "merge", merge, dataset=False, json=True)
+    parser.add_argument("sources", type=Path, nargs="+", metavar="DATASET")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="a new folder, or a dataset to add to",
+    )
+    parser.add_argument(
+        "--keep-both", action="store_true", help="settle each conflict by renaming the later record"
+    )
+
+
+def _add_shared_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--hardware", metavar="NAME", help="a part of the name will do: H100")
+    parser.add_argument("--time", metavar="FIELD", help=_TIME_HELP)
+    parser.add_argument("--format", choices=["table", "json", "csv", "markdown"], default="table")
+    parser.add_argument(
+        "--json",
+        dest="format",
+        action="store_const",
+        const="json",
+        help="the same as --format json",
+    )
+
+
+def _percent(text: str) -> float:
+    try:
+        if 0 <= (percent := float(text.removesuffix("%"))) < float("inf"):
+            return percent
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a percentage such as 5 or 2.5")
+
+
+def report(arguments: Namespace) -> None:
+    """Rank solutions and authors."""
+    from fibench.analysis import leaderboard, loading, tables
+    from fibench.analysis.selection import Selection
+    from fibench.analysis.sources import TraceSource
+
+    if arguments.format == "csv" and len(arguments.table or ()) > 1:
+        raise FibenchError("a CSV file holds one table; give --table one name")
+    source = TraceSource(arguments.dataset)
+    wanted = Selection.of(
+        definition=arguments.definition, solution=arguments.solution, hardware=arguments.hardware
+    )
+    traces = loading.read(source, wanted)
+    _print_problems(source.problems)
+    loading.require_each(traces, wanted, source)
+    ranked = leaderboard.rank(traces, time=arguments.time, baseline=arguments.baseline)
+    if arguments.html:
+        from fibench.analysis.page import write_page
+
+        write_page(ranked, source, arguments.html)
+        say(f"Wrote {arguments.html}")
+    elif arguments.format == "json":
+        print_json(tables.as_json(ranked, arguments.table or tables.TABLES))
+    elif arguments.format == "csv":
+        _print_csv(
+            tables.as_csv(getattr(ranked, (arguments.table or tables.TABLES)[0])), ranked.notes
+        )
+    else:
+        texts = tables.report_tables(ranked, arguments.table)
+        _print_tables(texts, tables.report_notes(ranked, texts), arguments.format)
+
+
+def compare(arguments: Namespace) -> int:
+    """Say whether B is faster than A, workload by workload."""
+    from fibench.analysis import tables
+
+    comparison = _remeasured(arguments) if arguments.remeasure else _stored(arguments)
+    if arguments.format == "json":
+        print_json(tables.as_json(comparison))
+    elif arguments.format == "csv":
+        _print_csv(tables.as_csv(comparison.workloads), comparison.notes)
+    else:
+        notes = [*comparison.notes, comparison.summary]
+        _print_tables([tables.comparison_table(comparison)], notes, arguments.format)
+    percent = arguments.fail_if_slower
+    reasons = [] if percent is None else comparison.regressions(percent)
+    for reason in reasons:
+        warn(reason, "regression")
+    return 1 if reasons else 0
+
+
+def _stored(arguments: Namespace) -> "Comparison":
+    from fibench.analysis.comparison import compare_stored
+
+    for option in ("rounds", "definition", "workload", "device"):
+        if getattr(arguments, option) is not None:
+            raise FibenchError(f"--{option} goes with --remeasure")
+    problems: list[Problem] = []
+    try:
+        where = (arguments.dataset, arguments.hardware, arguments.time)
+        return compare_stored(arguments.a, arguments.b, *where, problems)
+    finally:
+        _print_problems(problems)
+
+
+def _remeasured(arguments: Namespace) -> "Comparison":
+    from fibench.analysis.comparison import ROUNDS, remeasure
+    from fibench.evaluation.evaluator import Evaluator
+    from fibench.evaluation.plan import find_solution
+
+    if arguments.hardware or not arguments.b:
+        raise FibenchError("--remeasure takes two solutions, and --device in place of --hardware")
+    with Evaluator(arguments.dataset, arguments.device, on_notice=warn) as evaluator:
+        a = find_solution(evaluator.dataset, arguments.a, arguments.definition)
+        b = find_solution(evaluator.dataset, arguments.b, a.definition)
+        rounds = ROUNDS if arguments.rounds is None else arguments.rounds
+        return remeasure(evaluator, a, b, arguments.workload, rounds=rounds, time=arguments.time)
+
+
+def merge(arguments: Namespace) -> int:
+    """Join datasets, without duplicates or loss."""
+    from fibench.dataset import merging
+
+    outcome = merging.merge(arguments.sources, arguments.output, keep_both=arguments.keep_both)
+    if arguments.json:
+        print_json(outcome.to_dict())
+    else:
+        _print_problems(outcome.problems)
+        say("\n".join(outcome.lines()))
+    return 0 if outcome.is_whole else 1
+
+
+def _print_tables(texts: Sequence["TextTable"], notes: Sequence[str], style: str) -> None:
+    from fibench.analysis.tables import as_markdown
+
+    if style == "markdown":
+        say(as_markdown(texts, notes))
+        return
+    for table in texts:
+        say(table.title.replace("\n", " "))
+        print_table(table.header, table.rows, table.left)
+        say()
+    for note in notes:
+        say(note)
+
+
+def _print_csv(text: str, notes: Iterable[str]) -> None:
+    say(text.rstrip("\r\n"))
+    for note in notes:
+        warn(note, "note")
+
+
+def _print_problems(problems: Iterable["Problem"]) -> None:
+    for problem in problems:
+        warn(str(problem), "warning")

@@ -1,0 +1,349 @@
+"""Joining datasets. Everything is read and compared before anything is written."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import orjson
+
+from fibench.dataset.dataset import Dataset, Named
+from fibench.dataset.reading import Filed, Problem
+from fibench.dataset.writing import append_lines, file_name, write_file
+from fibench.errors import FibenchError
+from fibench.schema import BlobInput, Record, Trace, Workload
+
+KINDS = ("definition", "solution", "blob", "workload", "trace")
+_LFS_OID = b"version https://git-lfs.github.com/spec/v1\noid sha256:"
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """Two different things have one name."""
+
+    kind: str
+    name: str
+    first: str
+    second: str
+    renamed_to: str
+    """What the second is called if both are kept."""
+
+
+@dataclass
+class Outcome:
+    added: Counter[str] = field(default_factory=Counter)
+    duplicates: Counter[str] = field(default_factory=Counter)
+    conflicts: list[Conflict] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    is_written: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every record of the sources is now in the output."""
+        return self.is_written and all(problem.severity != "error" for problem in self.problems)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "written": self.is_written,
+            "added": {kind: self.added[kind] * self.is_written for kind in KINDS},
+            "duplicates": {kind: self.duplicates[kind] for kind in KINDS},
+            "conflicts": [asdict(conflict) for conflict in self.conflicts],
+            "problems": [
+                asdict(problem) | {"path": str(problem.path)} for problem in self.problems
+            ],
+        }
+
+    def lines(self) -> Iterator[str]:
+        for one in self.conflicts:
+            ending = f", and the second is now {one.renamed_to!r}" if self.is_written else ""
+            places = f"{one.first} and {one.second}"
+            yield f"conflict: the {one.kind} {one.name!r} differs in {places}{ending}"
+        if not self.is_written:
+            yield "Nothing was written. To rename the later of each and go on, add --keep-both."
+            return
+        for kind in KINDS:
+            yield f"{kind}s: {self.added[kind]:,} added, {self.duplicates[kind]:,} already there"
+        if not self.is_whole:
+            yield "What could not be read was left out."
+
+
+def merge(sources: Sequence[Path], output: Path, *, keep_both: bool = False) -> Outcome:
+    """Adds the sources to `output`, which may be new. Doing so twice changes nothing.
+
+    A conflict stops it with nothing written, unless `keep_both`: then the later record takes a
+    name that ends in its hash, and whatever refers to it follows.
+    """
+    datasets = [Dataset(source) for source in sources]
+    output = output.expanduser()
+    is_new = not output.exists() or not any(output.iterdir())
+    output.mkdir(parents=True, exist_ok=True)
+    lock = os.open(output, os.O_RDONLY)
+    try:
+        # Two merges into one dataset must not both find a trace absent.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _merge_locked(datasets, output, keep_both)
+    finally:
+        os.close(lock)
+        if is_new and not any(output.iterdir()):
+            output.rmdir()
+
+
+def _merge_locked(datasets: Sequence[Dataset], output: Path, keep_both: bool) -> Outcome:
+    plan = _Plan()
+    if any(not path.name.startswith(".") for path in output.iterdir()):
+        existing = Dataset(output)
+        plan.take(existing)
+        plan.regard_as_written(existing)
+    for dataset in datasets:
+        plan.take(dataset)
+        plan.outcome.problems += dataset.problems
+    plan.file_implied_workloads()
+    if keep_both or not plan.outcome.conflicts:
+        plan.write(output)
+        plan.outcome.is_written = True
+    return plan.outcome
+
+
+class _Claim(NamedTuple):
+    content: str
+    origin: str
+
+
+class _Rename(NamedTuple):
+    name: str
+    old_hash: str
+    new_hash: str
+
+
+@dataclass
+class _Source:
+    """A dataset, and what its records are called in the output."""
+
+    dataset: Dataset
+    definitions: dict[str, _Rename] = field(default_factory=dict)
+    solutions: dict[str, _Rename] = field(default_factory=dict)
+    blobs: dict[PurePosixPath, PurePosixPath] = field(default_factory=dict)
+
+
+class _Plan:
+    def __init__(self) -> None:
+        self._claims: dict[tuple[str, str, str], _Claim] = {}
+        self._records: dict[tuple[str, str], Record] = {}
+        self._lines_seen: set[bytes] = set()
+        self._paths_taken: set[Path] = set()
+        self._pointers: set[PurePosixPath] = set()
+        self._workload_files: dict[str, Path] = {}
+        self._implied: dict[tuple[str, str], Workload] = {}
+        self._start_afresh()
+
+    def regard_as_written(self, output: Dataset) -> None:
+        """What has been taken so far is the output itself, whose unreadable files must stay too."""
+        files = output.files("definitions") + output.files("solutions")
+        self._paths_taken |= {path.relative_to(output.root) for path in files}
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.outcome = Outcome()
+        self._files: dict[Path, bytes] = {}
+        self._copies: dict[Path, Path] = {}
+        self._lines: dict[Path, list[bytes]] = defaultdict(list)
+
+    def take(self, dataset: Dataset) -> None:
+        source = _Source(dataset)
+        for definition in dataset.filed_definitions():
+            rename = self._take_named("definition", definition, definition.record, dataset.root)
+            source.definitions[definition.record.name] = rename
+        for filed in dataset.filed_solutions():
+            solution = filed.record
+            if renamed := source.definitions.get(solution.definition):
+                solution = _with(solution, definition=renamed.name)
+            source.solutions[solution.name] = self._take_named(
+                "solution", filed, solution, dataset.root
+            )
+        for path in sorted((dataset.root / "blob").rglob("*")):
+            self._take_blob(source, PurePosixPath(path.relative_to(dataset.root)))
+        with_workloads = set()
+        for folder in ("workloads", "traces"):
+            for line in dataset.filed_traces(folder):
+                trace = self._take_line(source, line)
+                if folder == "workloads":
+                    with_workloads.add(trace.definition)
+                elif trace.definition not in with_workloads:
+                    self._implied[trace.definition, trace.workload.uuid] = trace.workload
+
+    def file_implied_workloads(self) -> None:
+        """Workloads known only from traces would be hidden by another source's workloads file."""
+        for (definition, _), workload in self._implied.items():
+            trace = Trace(definition=definition, workload=workload)
+            if (path := self._workload_files.get(trace.definition)) and self._is_new(trace):
+                self._lines[path].append(trace.to_json())
+                self.outcome.added["workload"] += 1
+
+    def write(self, output: Path) -> None:
+        """Traces go last, so that none is ever without what it refers to."""
+        for path, origin in self._copies.items():
+            _copy(origin, output / path)
+        for path, content in self._files.items():
+            write_file(output / path, content)
+        for path in sorted(self._lines, reverse=True):
+            append_lines(output / path, b"".join(self._lines[path]))
+
+    def _claim(
+        self, kind: str, scope: str, name: str, claim: _Claim, other: str
+    ) -> tuple[str, bool]:
+        """The name that the content has in the output, and whether it is new there."""
+        first = self._claims.get((kind, scope, name))
+        if first is None:
+            self._claims[kind, scope, name] = claim
+        elif first.content != claim.content:
+            renamed, is_new = self._claim(kind, scope, other, claim, f"{other}_")
+            if is_new:
+                self.outcome.conflicts.append(
+                    Conflict(kind, name, first.origin, claim.origin, renamed)
+                )
+            return renamed, is_new
+        return name, first is None
+
+    def _take_named(self, kind: str, filed: Filed[Named], record: Named, root: Path) -> _Rename:
+        # Under another author a solution is another entry, though it builds the same.
+        content = _digest([_with(record, name="_").hash, getattr(record, "author", None)]).hex()
+        claim = _Claim(content, str(filed.path))
+        name, is_new = self._claim(
+            kind, "", record.name, claim, f"{record.name[:230]}_{content[:8]}"
+        )
+        record = _with(record, name=name)
+        (self.outcome.added if is_new else self.outcome.duplicates)[kind] += 1
+        if is_new:
+            path = filed.path.relative_to(root)
+            if name != filed.record.name:
+                path = path.with_stem(file_name(name))
+            while path in self._paths_taken:
+                path = path.with_stem(f"{path.stem[:200]}_{_digest(path.stem).hex()[:8]}")
+            self._paths_taken.add(path)
+            self._records[kind, name] = record
+            self._files[path] = record.to_json(indent=True)
+        elif self._records[kind, name].model_dump() != record.model_dump():
+            first = self._claims[kind, "", name].origin
+            message = (
+                f"differs from {first} only in notes such as its description, which are not kept"
+            )
+            self.outcome.problems.append(Problem(filed.path, None, message, "warning"))
+        return _Rename(name, filed.record.hash, record.hash)
+
+    def _take_blob(self, source: _Source, path: PurePosixPath) -> PurePosixPath:
+        origin = source.dataset.root / path
+        if path in source.blobs or not origin.is_file():
+            return source.blobs.get(path, path)
+        if not origin.name.endswith(".safetensors") and path.parts[0] != "blob":
+            return path
+        content, is_pointer = _blob_hash(origin)
+        other = str(path.with_stem(f"{path.stem[:200]}_{content[:8]}"))
+        name, is_new = self._claim("blob", "", str(path), _Claim(content, str(origin)), other)
+        (self.outcome.added if is_new else self.outcome.duplicates)["blob"] += 1
+        target = source.blobs[path] = PurePosixPath(name)
+        if is_new or (target in self._pointers and not is_pointer):
+            self._copies[Path(target)] = origin
+            (self._pointers.add if is_pointer else self._pointers.discard)(target)
+        return target
+
+    def _take_line(self, source: _Source, filed: Filed[Trace]) -> Trace:
+        trace, path = filed.record, filed.path.relative_to(source.dataset.root)
+        changes: dict[str, Any] = {}
+        definition = source.definitions.get(trace.definition)
+        solution = source.solutions.get(trace.solution or "")
+        for noun, renamed in (("definition", definition), ("solution", solution)):
+            changes |= {noun: renamed.name} if renamed else {}
+        name = changes.get("definition", trace.definition)
+        if name != trace.definition:
+            path = path.with_stem(file_name(name))
+        origin = f"{filed.path}:{filed.line}"
+        changes["workload"] = self._take_workload(source, name, trace.workload, origin)
+        if trace.evaluation and (provenance := trace.evaluation.provenance):
+            # A hash covers names, so a result that was current would otherwise look stale.
+            hashes = {
+                key: renamed.new_hash
+                for key, renamed in (("definition_hash", definition), ("solution_hash", solution))
+                if renamed and getattr(provenance, key) == renamed.old_hash
+            }
+            provenance = provenance.model_copy(update=hashes)
+            changes["evaluation"] = trace.evaluation.model_copy(update={"provenance": provenance})
+        trace = trace.model_copy(update=changes)
+        if path.parts[0] == "workloads":
+            self._workload_files.setdefault(name, path)
+        is_new = self._is_new(trace)
+        if is_new:
+            self._lines[path].append(trace.to_json())
+        counts = self.outcome.added if is_new else self.outcome.duplicates
+        counts["trace" if trace.evaluation else "workload"] += 1
+        return trace
+
+    def _take_workload(
+        self, source: _Source, definition: str, workload: Workload, origin: str
+    ) -> Workload:
+        inputs = dict(workload.inputs)
+        for name, given in workload.inputs.items():
+            if isinstance(given, BlobInput):
+                path = PurePosixPath(given.path)
+                if (target := self._take_blob(source, path)) != path:
+                    inputs[name] = given.model_copy(update={"path": str(target)})
+        workload = workload.model_copy(update={"inputs": inputs})
+        content = _digest(_meaning(workload)).hex()
+        other = f"{workload.uuid[:230]}_{content[:8]}"
+        uuid, _ = self._claim("workload", definition, workload.uuid, _Claim(content, origin), other)
+        return workload.model_copy(update={"uuid": uuid})
+
+    def _is_new(self, trace: Trace) -> bool:
+        """Key order, spacing, and a null or a default that is left out make no difference."""
+        rest = trace.model_dump(mode="json", exclude={"workload"}, exclude_defaults=True)
+        key = _digest([rest, trace.workload.uuid, trace.workload.model_extra])
+        is_new = key not in self._lines_seen
+        self._lines_seen.add(key)
+        return is_new
+
+
+def _with(record: Named, **changes: str) -> Named:
+    """Validates anew, since a copy would keep the cached hash."""
+    return type(record).model_validate(record.to_dict() | changes)
+
+
+def _meaning(workload: Workload) -> list[Any]:
+    """An input that is not listed is random, and `./blob/x` is `blob/x`."""
+    inputs = {
+        name: [str(PurePosixPath(given.path)), given.tensor_key]
+        if isinstance(given, BlobInput)
+        else given.to_dict()
+        for name, given in workload.inputs.items()
+        if given.type != "random"
+    }
+    return [workload.axes, inputs]
+
+
+def _digest(value: Any) -> bytes:
+    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).digest()
+
+
+def _blob_hash(path: Path) -> tuple[str, bool]:
+    """The SHA-256 of the content, and whether the file is only a Git LFS pointer to it."""
+    with path.open("rb") as file:
+        head = file.read(len(_LFS_OID) + 66).replace(b"\r\n", b"\n")
+        if head.startswith(_LFS_OID):
+            return head[len(_LFS_OID) :][:64].decode("ascii", "replace"), True
+        file.seek(0)
+        return hashlib.file_digest(file, "sha256").hexdigest(), False
+
+
+def _copy(origin: Path, target: Path) -> None:
+    """Blobs can outgrow memory. A part that is left by a crash never has the blob's name."""
+    draft = target.with_name(f".{os.urandom(8).hex()}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(origin, draft)
+        draft.replace(target)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise FibenchError(f"cannot copy {origin} to {target}: {error.strerror}") from None

@@ -1,0 +1,18 @@
+"""Times and speedups for people to read, to the three digits that a repeat reproduces."""
+
+import math
+
+
+def duration(ms: float | None) -> str:
+    if ms is None or math.isnan(ms):
+        return "-"
+    value, unit = (ms * 1e3, "µs") if ms < 1 else (ms, "ms") if ms < 1e3 else (ms / 1e3, "s")
+    return f"{_digits(value)} {unit}"
+
+
+def factor(speedup: float | None) -> str:
+    return "-" if speedup is None or math.isnan(speedup) else f"{_digits(speedup)}x"
+
+
+def _digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

@@ -29,7 +29,13 @@ def bundle(targets: Sequence[str], entry_points: Sequence[str]) -> str:
     ]
     groups = (standard, [line for line in imports if line not in standard])
     header = [sorted(group, key=lambda line: line.startswith("from")) for group in groups if group]
-    constants = [found.text for found in needed.values() if isinstance(found.node, ast.Assign)]
+    # In the order of their files, since one comment may cover several.
+    in_order = sorted(
+        (module, found.node.lineno, found)
+        for (module, _), found in needed.items()
+        if isinstance(found.node, ast.Assign)
+    )
+    constants = [found.text for *_, found in in_order]
     preamble = "\n\n".join("\n".join(lines) for lines in (*header, constants) if lines)
     code = [
         found.text

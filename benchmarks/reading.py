@@ -15,16 +15,20 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import orjson
+import psutil
 
 from fibench.cli.output import print_table
 from fibench.dataset import Dataset
 from fibench.dataset.writing import append_lines, write_file
-from fibench.schema import Definition, Solution
+from fibench.schema import TIMES, Definition, Settings, Solution
+from fibench.schema.record import digest
 
 DEFINITIONS, SOLUTIONS, WORKLOADS = 40, 25, 50
 AUTHORS = ("baseline", *(f"author_{number}" for number in range(8)))
@@ -102,8 +106,33 @@ def make_evaluation(run: int, fails: bool, draw: random.Random) -> dict[str, Any
     return evaluation
 
 
-def write_dataset(root: Path, traces: int) -> None:
-    """In FlashInfer-Bench's own dialect, so that both programs read all of it."""
+def with_fibench_keys(trace: dict[str, Any], hashes: list[str], run: int) -> dict[str, Any]:
+    """Adds what `fibench eval` records beyond the format, all of which the incumbent drops."""
+    evaluation = trace["evaluation"]
+    names = ("definition_hash", "solution_hash", "workload_hash")
+    evaluation["provenance"] = {
+        **dict(zip(names, [*hashes, digest(trace["workload"])], strict=True)),
+        "fibench": "0.1.0",
+        "seed": 2**50 + run,
+        "settings": Settings().model_dump(),
+        "confined": True,
+        "reference_matmul_precision": "highest",
+    }
+    if performance := evaluation["performance"]:
+        ms = performance["latency_ms"]
+        spread = dict.fromkeys(["low", "high", "q05", "q25", "median", "q75", "q95"], round(ms, 6))
+        measurement = {"clock": "cupti", "samples": 12, "calls_per_sample": 1, "stable": True}
+        performance |= {
+            **dict.fromkeys(["kernel_ms", "kernel_gpu_ms", "e2e_ms"], ms),
+            **dict.fromkeys(["kernel_ms_status", "kernel_gpu_ms_status"], "ok"),
+            "measurements": dict.fromkeys(TIMES, measurement | spread),
+            "kernels": ["main_kernel", "merge_kernel"],
+            "conditions": {"sm_clock_mhz": 1980, "throttled_by": [], "other_processes": 0},
+        }
+    return trace
+
+
+def write_dataset(root: Path, traces: int, has_fibench_keys: bool) -> None:
     (root / "traces").mkdir(parents=True)
     dataset, draw = Dataset(root), random.Random(0)
     runs = max(1, traces // (DEFINITIONS * SOLUTIONS * WORKLOADS))
@@ -115,19 +144,17 @@ def write_dataset(root: Path, traces: int) -> None:
             solution = make_solution(definition, number)
             write_file(dataset.solution_path(definition, solution), solution.to_json(indent=True))
             failure_rate = 0.5 if number % 5 == 4 else 0
-            lines = (
-                orjson.dumps(
-                    {
-                        "definition": definition.name,
-                        "workload": workload,
-                        "solution": solution.name,
-                        "evaluation": make_evaluation(run, draw.random() < failure_rate, draw),
-                    },
-                    option=orjson.OPT_APPEND_NEWLINE,
-                )
-                for run in range(runs)
-                for workload in workloads
-            )
+            lines = []
+            for run, workload in product(range(runs), workloads):
+                trace = {
+                    "definition": definition.name,
+                    "workload": workload,
+                    "solution": solution.name,
+                    "evaluation": make_evaluation(run, draw.random() < failure_rate, draw),
+                }
+                if has_fibench_keys:
+                    trace = with_fibench_keys(trace, [definition.hash, solution.hash], run)
+                lines.append(orjson.dumps(trace, option=orjson.OPT_APPEND_NEWLINE))
             append_lines(dataset.traces_path(definition, solution.author), b"".join(lines))
 
 
@@ -147,6 +174,17 @@ def measure(command: Sequence[str | Path], repeats: int) -> tuple[float, float]:
     return statistics.median(seconds), statistics.median(megabytes)
 
 
+def peak_with_children(command: Sequence[str | Path]) -> float:
+    """MB, with what forked processes hold of their own. Watching takes time, so it is not timed."""
+    process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            private = sum(child.memory_full_info().uss for child in process.children())
+            peak = max(peak, process.memory_info().rss + private)
+        time.sleep(0.005)
+    return peak / 2**20
+
+
 def rows(root: Path, incumbent: Path | None, repeats: int) -> Iterator[list[str]]:
     load = "from flashinfer_bench.data import TraceSet; TraceSet.from_path"
     main = "from flashinfer_bench.cli.main import cli; cli()"
@@ -162,6 +200,7 @@ def rows(root: Path, incumbent: Path | None, repeats: int) -> Iterator[list[str]
     }
     for job, (ours, theirs) in jobs.items():
         seconds, megabytes = measure([sys.executable, *ours], repeats)
+        megabytes = max(megabytes, peak_with_children([sys.executable, *ours]))
         row = [job, f"{seconds:.2f} s", f"{megabytes:,.0f} MB"]
         if incumbent:
             their_seconds, their_megabytes = measure([incumbent, *theirs], repeats)
@@ -174,13 +213,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--incumbent", type=Path, help="a Python that has flashinfer-bench")
     parser.add_argument("--traces", type=int, default=500_000)
+    parser.add_argument("--fibench-keys", action="store_true", help="as `fibench eval` writes")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="write or reuse the dataset here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root = arguments.keep or Path(scratch)
         if not (root / "traces").is_dir():
-            write_dataset(root, arguments.traces)
+            write_dataset(root, arguments.traces, arguments.fibench_keys)
         sizes = [path.stat().st_size for path in Dataset(root).files("traces")]
         print(f"{sum(sizes) / 1e6:,.0f} MB in {len(sizes)} files, on {os.cpu_count()} cores")
         header = ["job", "fibench", "memory"]

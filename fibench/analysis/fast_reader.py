@@ -46,12 +46,12 @@ class _Parts(dict[bytes, int]):
 
 
 class FastReader:
-    def __init__(self, report: Callable[[Problem], None]) -> None:
-        self._records = RecordReader(report)
+    def __init__(self, report: Callable[[Problem], None], needs: Callable[[Keys], bool]) -> None:
+        self._records, self._needs = RecordReader(report, needs), needs
         self._layout = Layout()
         self._valid_shapes: set[tuple[str, bool, bool]] = set()
         self._parts: dict[Keys, _Parts] = {}
-        self._names: dict[Keys, dict[str | None, int]] = defaultdict(
+        self._distinct: dict[Keys, dict[Any, int]] = defaultdict(
             lambda: defaultdict(count().__next__, {None: -1})
         )
         self._pieces: dict[Keys, list[tuple[int, NDArray[Any]]]] = defaultdict(list)
@@ -111,6 +111,8 @@ class FastReader:
         blank, nothing = branch.blank, [None] * len(structs)
         structs = [struct or blank for struct in structs]
         for name, child in branch.children.items():
+            if isinstance(child, Cell) and not self._needs(child.keys):
+                continue
             if (values := list(map(attrgetter(name), structs))) == nothing:
                 continue
             if isinstance(child, Branch):
@@ -124,9 +126,9 @@ class FastReader:
             if keys not in self._parts:
                 self._parts[keys] = _Parts(child)
             return _codes(self._parts[keys], values, _as_bytes)
-        if kind == "name":
-            return _codes(self._names[keys], values, iter)
-        if kind in ("time", "float") and child.is_checked:
+        if child.is_checked and kind in ("name", "int", "flag"):
+            return _codes(self._distinct[keys], values, iter)
+        if child.is_checked and kind in ("time", "float"):
             return np.array(values, float)
         return np.fromiter(values, object, len(values))
 
@@ -138,10 +140,11 @@ class FastReader:
             for start, piece in pieces:
                 cells[start : start + len(piece)] = piece
             if keys in self._parts:
-                distinct = table(self._parts[keys].rows)
-                yield from ((inner, taken(column, cells)) for inner, column in distinct.items())
-            elif keys in self._names:
-                yield keys, taken(typed(keys, list(self._names[keys])[1:]), cells)
+                for inner, column in table(self._parts[keys].rows).items():
+                    if self._needs(inner):
+                        yield inner, taken(column, cells)
+            elif keys in self._distinct:
+                yield keys, taken(typed(keys, list(self._distinct[keys])[1:]), cells)
             else:
                 yield keys, typed(keys, cells)
 

@@ -57,7 +57,8 @@ class Plotter:
     def time(self, axis: str) -> Figure:
         sizes = self._workloads[axis].to_numpy(float, na_value=np.nan)
         # A line between workloads that differ in other axes too would suggest a trend.
-        mode = "lines+markers" if len(set(sizes)) == len(sizes) else "markers"
+        varying = [name for name in self.axes if self._workloads[name].nunique() > 1]
+        mode = "lines+markers" if varying == [axis] else "markers"
         micros = self._board.ms * 1e3
         data = self._scatters(np.broadcast_to(sizes, micros.shape), micros, "%{y:,.3~r} µs", mode)
         is_wide = np.nanmin(sizes) > 0 and np.nanmax(sizes) / np.nanmin(sizes) > 20
@@ -84,7 +85,7 @@ class Plotter:
             speedups, over = board.over_reference, "the reference"
         else:
             speedups = (board.ms[baseline] / board.ms)[:, board.passed[baseline]]
-            over = board.solutions[baseline]
+            over = "the baseline"
         data = []
         for index, style in self._styles():
             steps = np.sort(speedups[index][np.isfinite(speedups[index])])

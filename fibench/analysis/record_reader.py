@@ -13,8 +13,8 @@ from fibench.schema import Trace
 
 
 class RecordReader:
-    def __init__(self, report: Callable[[Problem], None]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[Problem], None], needs: Callable[[Keys], bool]) -> None:
+        self._report, self._needs = report, needs
         self._rows: list[dict[Keys, Any]] = []
         self._positions: list[int] = []
 
@@ -24,7 +24,8 @@ class RecordReader:
             if isinstance(parsed, Problem):
                 self._report(parsed)
             elif parsed:
-                self._rows.append(dict(leaves(parsed.model_dump())))
+                cells = leaves(parsed.model_dump())
+                self._rows.append({keys: value for keys, value in cells if self._needs(keys)})
                 self._positions.append(position)
 
     def tables(self) -> list[Table]:

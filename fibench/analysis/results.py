@@ -14,6 +14,14 @@ BASIS = ["definition", "hardware", "time", "clock"]
 """Results are compared only where all of these agree."""
 
 
+RANKING_COLUMNS = (
+    *(*PAIR, "status", "timestamp", "definition_hash", "solution_hash", "workload_hash"),
+    *(*RANKED_TIMES, "speedup_factor", "kernel_ms_status", "kernel_gpu_ms_status"),
+    *(f"{time}_{name}" for time in RANKED_TIMES for name in ("clock", "low", "high")),
+)
+"""All that this module and the rankings read."""
+
+
 def oldest_first(traces: pd.DataFrame) -> np.ndarray[tuple[int], np.dtype[np.intp]]:
     """Row numbers. Lines keep their order at equal times, and an unreadable time is the oldest."""
     moments = traces["timestamp"].dt.tz_localize(None).to_numpy().view(np.int64)

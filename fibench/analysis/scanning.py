@@ -33,7 +33,10 @@ def scan(source: TraceSource, selection: Selection, fast: bool | None) -> Table:
         # A spawned process would import the user's script again, and pandas too.
         with ProcessPoolExecutor(len(others), multiprocessing.get_context("fork")) as pool:
             pending = pool.map(scan_share, others)
-            shares = [scan_share(own), *pending]
+            first = scan_share(own)
+            # They are needed next, and the others take a while to send their tables.
+            _ = source.solutions
+            shares = [first, *pending]
     else:
         shares = [scan_share(own)]
     for _, problems in shares:
@@ -54,7 +57,7 @@ def _scan_share(
     if is_fast:
         from fibench.analysis.fast_reader import FastReader
     problems: list[Problem] = []
-    reader = (FastReader if is_fast else RecordReader)(problems.append)
+    reader = (FastReader if is_fast else RecordReader)(problems.append, selection.needs)
     sieve = selection.sieve()
     for chunk in chunks(files, *share, problems.append):
         reader.read(chunk.only(list(map(sieve, chunk.lines))) if sieve else chunk)

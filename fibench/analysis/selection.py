@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from fibench.analysis.columns import AXES, FIELDS, Keys
 from fibench.errors import FibenchError, did_you_mean
 from fibench.schema import Status
 
@@ -14,6 +15,8 @@ class Selection:
     """The values that each filtered column may have."""
 
     allowed: dict[str, frozenset[str]]
+    fields: frozenset[Keys] | None = None
+    """Besides the axes, the only fields that are needed. None stands for all."""
 
     @classmethod
     def of(cls, **filters: Names) -> "Selection":
@@ -25,6 +28,14 @@ class Selection:
         if "status" in allowed:
             allowed["status"] = frozenset(map(_status, allowed["status"]))
         return cls(allowed)
+
+    def of_columns(self, names: Iterable[str]) -> "Selection":
+        """Lines are checked in full all the same, and other core columns come back empty."""
+        fields = frozenset(FIELDS[name].keys for name in (*names, *self.allowed))
+        return Selection(self.allowed, fields)
+
+    def needs(self, keys: Keys) -> bool:
+        return self.fields is None or keys in self.fields or keys[:-1] == AXES
 
     def accepts(self, column: str, value: str) -> bool:
         """A part of a hardware's name will do, in any case, as few can spell the whole."""

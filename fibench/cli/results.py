@@ -98,6 +98,7 @@ def _percent(text: str) -> float:
 def report(arguments: Namespace) -> None:
     """Rank solutions and authors."""
     from fibench.analysis import leaderboard, loading, tables
+    from fibench.analysis.results import RANKING_COLUMNS
     from fibench.analysis.selection import Selection
     from fibench.analysis.sources import TraceSource
 
@@ -107,7 +108,7 @@ def report(arguments: Namespace) -> None:
     wanted = Selection.of(
         definition=arguments.definition, solution=arguments.solution, hardware=arguments.hardware
     )
-    traces = loading.read(source, wanted)
+    traces = loading.read(source, wanted if arguments.html else wanted.of_columns(RANKING_COLUMNS))
     _print_problems(source.problems)
     loading.require_each(traces, wanted, source)
     ranked = leaderboard.rank(traces, time=arguments.time, baseline=arguments.baseline)

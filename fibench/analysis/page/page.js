@@ -16,7 +16,7 @@ function h(tag, properties, ...children) {
     if (name.startsWith("on")) element[name] = value;
     else if (value != null) element.setAttribute(name, value);
   }
-  for (const child of children.flat(2)) if (child != null && child !== false) element.append(child);
+  for (const child of children.flat(Infinity)) if (child != null && child !== false) element.append(child);
   return element;
 }
 
@@ -143,34 +143,35 @@ function plotCard(title, choices, board) {
 // Views
 
 function overview() {
-  const leaders = shownBoards().map((board) => ({ ...shownSolutions(board)[0], board }));
-  const definitions = table(
-    [
-      {
-        ...textColumn("Definition", "definition"),
-        show: (row) => h("a", { class: "link", href: link(row.board) }, row.definition),
-      },
-      { ...textColumn("Hardware", "hardware"), show: (row) => h("span", { title: method(row) }, row.hardware) },
-      { ...textColumn("Leader", "solution"), show: (row) => (row.passed ? solutionButton(row.board, row.solution) : null) },
-      shareColumn("Passed", "passed", "failed", "workloads"),
-      ...speedupColumns,
-    ],
-    leaders,
-  );
-  const authors = data.authors.filter((rows) => isOnHardware(rows[0])).map((rows) =>
-    card(
-      `Authors on ${rows[0].hardware}`, h("small", {}, method(rows[0])),
-      table(
-        [rankColumn, textColumn("Author", "author"), shareColumn("Definitions solved", "solved", null, "definitions"), ...speedupColumns],
-        rows,
-      ),
-    ),
-  );
+  const leaderColumns = [
+    {
+      ...textColumn("Definition", "definition"),
+      show: (row) => h("a", { class: "link", href: link(row.board), title: row.definition }, row.definition),
+    },
+    {
+      ...textColumn("Leader", "solution"),
+      show: (row) => (row.passed ? solutionButton(row.board, row.solution) : null),
+    },
+    shareColumn("Passed", "passed", "failed", "workloads"),
+    ...speedupColumns,
+  ];
+  const solved = shareColumn("Definitions solved", "solved", null, "definitions");
+  const authorColumns = [rankColumn, textColumn("Author", "author"), solved, ...speedupColumns];
+  const arenaOf = (basis) => JSON.stringify([basis.hardware, basis.time, basis.clock]);
+  const cards = [...new Set(shownBoards().map(arenaOf))].flatMap((arena) => {
+    const boards = shownBoards().filter((board) => arenaOf(board) === arena);
+    const leaders = boards.map((board) => ({ ...shownSolutions(board)[0], board }));
+    const authors = data.authors.find((rows) => arenaOf(rows[0]) === arena);
+    const titled = (title, ...body) => card(`${title} on ${boards[0].hardware}`, h("small", {}, method(boards[0])), body);
+    return [
+      titled("Leaders", table(leaderColumns, leaders), h("p", {}, RANKING_RULE)),
+      ...(authors ? [titled("Authors", table(authorColumns, authors))] : []),
+    ];
+  });
   return [
     heading("Overview", "Results from different hardware or clocks are never ranked together."),
     ...data.notes.map((note) => h("p", { class: "note" }, note)),
-    card("Leaders", null, definitions, h("p", {}, leaders.length ? RANKING_RULE : "There are no results to show.")),
-    ...authors,
+    ...(cards.length ? cards : [h("p", { class: "note" }, "There are no results to show.")]),
   ];
 }
 

@@ -3,6 +3,7 @@ import io
 import json
 import math
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -101,6 +102,12 @@ def test_hardware_and_clocks_never_meet(ranked):
     ]
 
 
+def test_frames_can_be_concatenated_and_ranked(tmp_path):
+    first = write_dataset(tmp_path / "first", times("a", 2, provenance=None))
+    second = write_dataset(tmp_path / "second", times("b", 1), [solution("b")])
+    assert ranks(rank(pd.concat(map(load_traces, (first, second))))) == {"b": 1, "a": 2}
+
+
 def test_the_seeds_two_gpus_get_a_board_each(shared):
     board = rank(load_traces(shared / "seeds/003/traces.jsonl")).leaderboard
     assert board[["hardware", "time", "workloads"]].to_numpy().tolist() == [
@@ -133,7 +140,7 @@ def test_every_format_shows_the_same_ranking(cli, tmp_path):
     report = ("report", "--dataset", tmp_path)
     code, table, errors = cli(*report)
     assert (code, "all.jsonl:5" in errors) == (0, True)
-    assert table.splitlines()[2].split() == "1 quick - 2/2 100% 1 1.00 ms 100x -".split()  # noqa: SIM905
+    assert " ".join(table.splitlines()[2].split()) == "1 quick - 2/2 100% 1 1.00 ms 100x -"
     assert "(1,000x)" in table
     assert "Best per workload" in table
     rows = json.loads(cli(*report, "--json")[1])["leaderboard"]

@@ -1,9 +1,11 @@
 import hashlib
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 from synthetic import definition, solution, trace, workload, write_dataset, write_lines
 
 from fibench import Dataset, load_traces
@@ -106,6 +108,17 @@ def test_a_blob_wins_over_its_lfs_pointer(tmp_path, step):
     sources = [with_blob(tmp_path / "pointer", pointer), with_blob(tmp_path / "real", b"data")]
     assert merge(sources[::step], tmp_path / "out").is_whole
     assert (tmp_path / "out/blob/x.safetensors").read_bytes() == b"data"
+
+
+def test_a_link_out_of_the_dataset_is_followed_only_to_tensors(tmp_path):
+    (tmp_path / "notes").write_text("private")
+    save_file({"x": np.ones(1)}, tmp_path / "cached")
+    blob = write_dataset(tmp_path / "first") / "blob"
+    blob.mkdir()
+    for name in ("notes", "cached"):
+        (blob / name).symlink_to(tmp_path / name)
+    assert not merge([blob.parent], tmp_path / "out").is_whole
+    assert [path.name for path in (tmp_path / "out/blob").iterdir()] == ["cached"]
 
 
 def test_workloads_known_only_from_traces_are_not_lost(tmp_path):

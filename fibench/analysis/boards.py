@@ -81,7 +81,9 @@ def mean_of_present(values: Floats) -> Floats:
 
 def boards(results: pd.DataFrame) -> Iterator[Board]:
     """From `timed(latest(traces))`. A failure has no clock, so it follows its solution."""
-    names = {name: results[name].cat for name in (*BASIS, "solution", "author", "uuid")}
+    # Frames that a user has concatenated no longer have categories.
+    keys = (*BASIS, "solution", "author", "uuid")
+    names = {name: results[name].astype("category").cat for name in keys}
     codes = {name: column.codes.to_numpy() for name, column in names.items()}
     labels = {name: [*column.categories, None] for name, column in names.items()}
     numbers = [results[name].to_numpy() for name in ("ms", "speedup_factor", "floor", "spread")]

@@ -1,6 +1,7 @@
 """Which column each field of a trace goes to, and how columns are typed and ordered."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -110,12 +111,9 @@ def typed(keys: Keys, values: Collection[Any]) -> Column:
         # The format's writers put 0 for a time that they did not measure.
         return numbers.where(numbers > 0) if kind == "time" else numbers
     if kind == "moment":
-        # pandas would read these two words as the time of reading.
-        cells = cells.mask(cells.isin(["now", "today"]))
         # FlashInfer-Bench writes no zone, and UTC is the guess that is the same on every machine.
-        return pd.to_datetime(
-            cells, format="ISO8601", utc=True, errors="coerce", cache=False
-        ).dt.as_unit("us")
+        moments = pd.Series(np.fromiter(map(_moment, values), object), dtype=object, copy=False)
+        return pd.to_datetime(moments, utc=True, errors="coerce", cache=False).dt.as_unit("us")
     if kind == "int" and max(map(abs, filter(None, values)), default=0) < 2**63:
         return cells.astype("Int64")
     if kind == "name":
@@ -213,6 +211,14 @@ def optional(traces: pd.DataFrame, name: str) -> Column:
     if name in traces:
         return traces[name]
     return blank(FIELDS[name].keys, len(traces)).set_axis(traces.index)
+
+
+def _moment(text: str) -> datetime | None:
+    """Not left to pandas, whose version 2 gives a time with no zone that of the one before."""
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        return None
 
 
 def _has_a_value(column: Column) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from fibench.analysis.selection import Selection
 from fibench.analysis.sources import TraceSource
 from fibench.dataset import Problem
 
+if TYPE_CHECKING:
+    from fibench.analysis.fast_reader import FastReader
+
 # Less than this is read before anyone notices, so the fast reader is not even imported.
 FAST_FROM_BYTES = 2 << 20
 BYTES_PER_PROCESS = 32 << 20
@@ -27,8 +31,12 @@ MAX_PROCESSES = 8
 def scan(source: TraceSource, selection: Selection, fast: bool | None) -> Table:
     sizes = [path.stat().st_size if path.exists() else 0 for path in source.files]
     is_fast = sum(sizes) >= FAST_FROM_BYTES if fast is None else fast
+    if is_fast:
+        from fibench.analysis.fast_reader import FastReader
     own, *others = divide(sizes, _processes(sum(sizes)))
-    scan_share = partial(_scan_share, source.files, selection, is_fast)
+    scan_share = partial(
+        _scan_share, source.files, selection, FastReader if is_fast else RecordReader
+    )
     if others:
         # A spawned process would import the user's script again, and pandas too.
         with ProcessPoolExecutor(len(others), multiprocessing.get_context("fork")) as pool:
@@ -52,12 +60,13 @@ def _processes(size: int) -> int:
 
 
 def _scan_share(
-    files: Sequence[Path], selection: Selection, is_fast: bool, share: tuple[Place, Place]
+    files: Sequence[Path],
+    selection: Selection,
+    kind: "type[FastReader | RecordReader]",
+    share: tuple[Place, Place],
 ) -> tuple[Table, list[Problem]]:
-    if is_fast:
-        from fibench.analysis.fast_reader import FastReader
     problems: list[Problem] = []
-    reader = (FastReader if is_fast else RecordReader)(problems.append, selection.needs)
+    reader = kind(problems.append, selection.needs)
     sieve = selection.sieve()
     for chunk in chunks(files, *share, problems.append):
         reader.read(chunk.only(list(map(sieve, chunk.lines))) if sieve else chunk)

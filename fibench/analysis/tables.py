@@ -34,8 +34,8 @@ class TextTable:
 
 def records(frame: pd.DataFrame) -> list[Row]:
     """Plain Python values, with None for what is missing."""
-    cells = frame.astype(object).where(frame.notna(), None)
-    return [dict(zip(frame.columns, row, strict=True)) for row in cells.to_numpy().tolist()]
+    names, cells = list(frame.columns), frame.astype(object).where(frame.notna(), None)
+    return [dict(zip(names, row, strict=True)) for row in cells.to_numpy().tolist()]
 
 
 def as_json(subject: Report | Comparison, tables: Collection[str] = TABLES) -> Row:

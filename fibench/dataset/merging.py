@@ -14,6 +14,7 @@ import orjson
 
 from fibench.dataset.dataset import Dataset, Named
 from fibench.dataset.reading import Filed, Problem
+from fibench.dataset.workload_check import open_blob
 from fibench.dataset.writing import append_lines, file_name, write_file
 from fibench.errors import FibenchError
 from fibench.schema import BlobInput, Record, Trace, Workload
@@ -165,7 +166,7 @@ class _Plan:
             source.solutions[solution.name] = self._take_named(
                 "solution", filed, solution, dataset.root
             )
-        for path in sorted((dataset.root / "blob").rglob("*")):
+        for path in sorted((dataset.root / "blob").rglob("[!.]*")):
             self._take_blob(source, PurePosixPath(path.relative_to(dataset.root)))
         with_workloads = set()
         for folder in ("workloads", "traces"):
@@ -239,8 +240,14 @@ class _Plan:
         origin = source.dataset.root / path
         if path in source.blobs or not origin.is_file():
             return source.blobs.get(path, path)
-        if not origin.name.endswith(".safetensors") and path.parts[0] != "blob":
-            return path
+        root = source.dataset.root.resolve()
+        if path.parts[0] != "blob" or not origin.resolve().is_relative_to(root):
+            # Download caches link blobs to elsewhere, but no other file of the user's may follow.
+            try:
+                open_blob(origin, "numpy")
+            except FibenchError as error:
+                source.dataset.report(Problem(origin, None, str(error)))
+                return path
         content, is_pointer = _blob_hash(origin)
         other = str(path.with_stem(f"{path.stem[:200]}_{content[:8]}"))
         name, is_new = self._claim("blob", "", str(path), _Claim(content, str(origin)), other)

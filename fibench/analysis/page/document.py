@@ -12,7 +12,6 @@ from plotly.offline import get_plotlyjs
 from fibench.analysis.leaderboard import Report
 from fibench.analysis.page.content import content
 from fibench.analysis.sources import TraceSource
-from fibench.dataset.writing import write_file
 
 
 def write_page(report: Report, source: TraceSource, path: Path) -> None:
@@ -30,7 +29,8 @@ def write_page(report: Report, source: TraceSource, path: Path) -> None:
         # With no "<" in it, the data cannot end its element.
         data=orjson.dumps(content(report, source)).decode().replace("<", r"\u003c"),
     )
-    write_file(path, page.encode())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(page.encode())
 
 
 def _fingerprint(code: str) -> str:

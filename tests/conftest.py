@@ -49,3 +49,12 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def bench(request, tmp_path_factory):
+    """An open evaluator on each device, over an empty dataset."""
+    from toys import Bench
+
+    with Bench(tmp_path_factory.mktemp("dataset"), request.param) as opened:
+        yield opened

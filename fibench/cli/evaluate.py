@@ -1,5 +1,151 @@
-from fibench.cli.options import Commands
+"""Commands that run solutions."""
+
+import sys
+from argparse import SUPPRESS, BooleanOptionalAction, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from fibench.cli.options import Commands, add_command
+from fibench.cli.output import print_json, printable, say, warn
+from fibench.errors import FibenchError
+
+if TYPE_CHECKING:
+    from fibench.dataset import Dataset
+    from fibench.evaluation.evaluator import Results
+
+_SETTINGS: dict[str, tuple[type, str]] = {
+    "timeout": (float, "seconds to build, and again for each workload (default: 300)"),
+    "precision": (str, "the coarsest float type that a solution may compute in"),
+    "rtol": (float, "judge by a fixed relative tolerance, as FlashInfer-Bench does"),
+    "atol": (float, "judge by a fixed absolute tolerance, as FlashInfer-Bench does"),
+    "required_matched_ratio": (float, "the share of elements that must be within those"),
+    "num_trials": (int, "eager checks before timing (default: 1; timing adds four more)"),
+    "warmup_runs": (int, "untimed calls before each time (default: 2)"),
+    "iterations": (int, "samples for each time (default: until it is stable)"),
+    "budget_ms": (float, "how long to keep sampling an unstable time (default: 10)"),
+}
 
 
 def add_commands(commands: Commands) -> None:
-    pass
+    parser = add_command(commands, "eval", eval_, json=True)
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_argument("--definition", "--definitions", metavar="NAME", **many)
+    parser.add_argument(
+        "--solution", "--solutions", metavar="NAME|FILE", help="(default: all)", **many
+    )
+    parser.add_argument(
+        "--workload", "--workloads", metavar="UUID|AXIS=N", help="(default: all)", **many
+    )
+    parser.add_argument("--all", action="store_true", help="every definition that has a solution")
+    parser.add_argument("--device", metavar="cpu|cuda:N", help="(default: the GPU, else the CPU)")
+    parser.add_argument("--seed", type=int, help="replay the inputs of an earlier run")
+    parser.add_argument("--config", metavar="YAML", help="settings by op type and definition")
+    parser.add_argument("--resume", action="store_true", help="keep results that are up to date")
+    parser.add_argument(
+        "--save-results", action=BooleanOptionalAction, default=True, help="append the traces"
+    )
+    for name, (kind, text) in _SETTINGS.items():
+        metavar = "DTYPE" if kind is str else "N"
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+    # FlashInfer-Bench's. Workers are always isolated, and timing the reference costs nothing more.
+    for flag in ("--use-isolated-runner", "--no-profile-baseline"):
+        parser.add_argument(flag, action="store_true", help=SUPPRESS)
+    parser.add_argument("--log-level", help=SUPPRESS)
+
+    add_command(commands, "doctor", doctor, dataset=False, json=True)
+
+
+def eval_(arguments: Namespace) -> int:
+    """Check and time solutions, and append their traces."""
+    from fibench.cli.summary import print_summary
+    from fibench.evaluation.evaluator import Evaluator
+
+    options = {name: getattr(arguments, name) for name in (*_SETTINGS, "seed", "config", "resume")}
+    everything: list[Results] = []
+    with Evaluator(
+        arguments.dataset, arguments.device, on_notice=warn, stays_open=False
+    ) as evaluator:
+        dataset = evaluator.dataset
+        for definition, solutions in _targets(dataset, arguments).items():
+            with _progress_bar(definition) as on_progress:
+                results = evaluator.evaluate(
+                    definition,
+                    solutions,
+                    arguments.workload,
+                    save=arguments.save_results,
+                    on_progress=on_progress,
+                    **options,
+                )
+            everything.append(results)
+            if not arguments.json:
+                print_summary(definition, results)
+    traces = [trace for results in everything for trace in results]
+    skips = [skip for results in everything for skip in results.skipped]
+    if arguments.json:
+        print_json({"traces": [t.to_dict() for t in traces], "skipped": list(map(asdict, skips))})
+    if any(trace.evaluation and trace.evaluation.status != "PASSED" for trace in traces):
+        return 1
+    # A solution or a workload that could not be read was not evaluated, so not all has passed.
+    is_broken = any(
+        problem.severity == "error" and not problem.path.is_relative_to(dataset.root / "traces")
+        for problem in dataset.problems
+    )
+    return 2 if not traces or is_broken or any(skip.is_fault for skip in skips) else 0
+
+
+def doctor(arguments: Namespace) -> int:
+    """Check the driver, CUPTI, compilers, cache and confinement."""
+    from fibench.evaluation.doctor import examine
+
+    findings = examine()
+    if arguments.json:
+        print_json([asdict(finding) for finding in findings])
+    else:
+        for finding in findings:
+            say(f"{finding.state:8}{finding.subject:13}{finding.detail}")
+            if finding.remedy:
+                say(f"{'':21}To mend: {finding.remedy}")
+    return 2 if any(finding.state == "broken" for finding in findings) else 0
+
+
+def _targets(dataset: "Dataset", arguments: Namespace) -> dict[str, Any]:
+    """The solutions to evaluate for each definition, or None for all of them."""
+    from fibench.evaluation.plan import find_solution
+
+    names = arguments.definition or []
+    if arguments.solution and len(names) == 1:
+        return {names[0]: arguments.solution}
+    if arguments.solution:
+        targets: dict[str, Any] = {}
+        for solution in (find_solution(dataset, given, None) for given in arguments.solution):
+            if names and solution.definition not in names:
+                raise FibenchError(
+                    f"{solution.name} implements {solution.definition}, which is not named"
+                )
+            targets.setdefault(solution.definition, []).append(solution)
+        return targets
+    if not names and not arguments.all:
+        raise FibenchError("name a --definition or a --solution, or give --all; see `fibench list`")
+    return dict.fromkeys(names or sorted({s.definition for s in dataset.solutions()}))
+
+
+@contextmanager
+def _progress_bar(definition: str) -> Iterator[Callable[["Results"], None]]:
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    title = TextColumn("{task.description}", markup=False)
+    columns = (title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task(printable(definition), total=None)
+
+        def update(results: "Results") -> None:
+            skipped = sum(len(skip.workloads) for skip in results.skipped if skip.solution)
+            progress.update(task, total=results.total - skipped, completed=len(results))
+
+        yield update

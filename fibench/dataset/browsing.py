@@ -55,9 +55,10 @@ def cell(value: Any) -> str:
 
 
 def find(dataset: Dataset, name: str) -> Definition | Solution:
-    for filed in (*dataset.filed_definitions(name), *dataset.filed_solutions(name)):
-        if filed.record.name == name:
-            return filed.record
+    for filed in (dataset.filed_definitions, dataset.filed_solutions):
+        for candidate in filed(name):
+            if candidate.record.name == name:
+                return candidate.record
     for problem in dataset.problems:
         if problem.path.stem == name:
             raise FibenchError(str(problem))

@@ -1,7 +1,6 @@
 """Between a solution JSON and the ordinary files that people edit."""
 
 import getpass
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from fibench.dataset.reading import BadRecord, Problem, explain, read_bytes, rea
 from fibench.dataset.writing import file_name, write_file
 from fibench.errors import FibenchError
 from fibench.schema import Solution
+from fibench.schema.solution import imports
 
 MANIFEST = "solution.json"
 _LANGUAGES = {".py": "python", ".cu": "cuda", ".cpp": "cpp", ".cc": "cpp", ".cxx": "cpp"}
@@ -27,6 +27,7 @@ def load_solution(
     author: str | None = None,
     language: str | None = None,
     entry_point: str | None = None,
+    default_definition: str | None = None,
 ) -> Solution:
     """Reads a solution JSON, or packs a source file or folder. Arguments override the files."""
     if path.name == MANIFEST and b'"content"' not in read_bytes(path):
@@ -35,6 +36,7 @@ def load_solution(
         fields = read_record(Solution, path).to_dict()
     else:
         fields = _pack(path)
+    fields = _given(definition=default_definition) | fields
     fields |= _given(definition=definition, name=name, author=author)
     spec = fields["spec"] = fields.get("spec", {}) | _given(
         language=language, entry_point=entry_point
@@ -130,9 +132,5 @@ def _language(sources: dict[str, str], entry_point: str) -> str:
     language = _LANGUAGES.get(Path(entry_point.partition("::")[0]).suffix.lower(), "python")
     if language != "python":
         return "cuda" if any(name.endswith(".cu") for name in sources) else language
-    return next((name for name in ("triton", "tilelang") if imports(sources, name)), language)
-
-
-def imports(sources: dict[str, str], package: str) -> bool:
-    pattern = re.compile(rf"^\s*(from|import)\s+([\w.]+\s*,\s*)*{package}\b", re.MULTILINE)
-    return any(pattern.search(content) for content in sources.values())
+    code = "\n".join(sources.values())
+    return next((name for name in ("triton", "tilelang") if imports(code, name)), language)

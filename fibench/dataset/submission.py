@@ -43,7 +43,7 @@ def source_fault(solution: Solution) -> str | None:
     spec = solution.spec
     if spec.is_compiled:
         return None
-    entry = next(source for source in solution.sources if Path(source.path) == spec.entry_path)
+    entry = solution.entry_source
     try:
         tree = ast.parse(entry.content.removeprefix("\ufeff"))
     except SyntaxError as error:

@@ -16,7 +16,8 @@ def validate(dataset: Dataset) -> list[Problem]:
     definitions = {filed.record.name: filed.record for filed in filed_definitions}
     problems = [
         Problem(filed.path, None, f"the key {key!r} means nothing to fibench", "warning")
-        for filed in (*filed_definitions, *filed_solutions)
+        for group in (filed_definitions, filed_solutions)
+        for filed in group
         for key in filed.record.unknown_keys()
     ]
     problems += [

@@ -1,5 +1,6 @@
 """An implementation of a definition, with its sources embedded."""
 
+import re
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Annotated, ClassVar, Literal, Self
@@ -78,6 +79,14 @@ class Solution(HandWritten):
     def __repr__(self) -> str:
         return f"<Solution {self.name} by {self.author}: {self.definition} in {self.spec.language}>"
 
+    @property
+    def entry_source(self) -> Source:
+        return next(s for s in self.sources if PurePosixPath(s.path) == self.spec.entry_path)
+
+    def imports(self, package: str) -> bool:
+        """A hint for what to load ahead of time. It never decides a verdict."""
+        return any(imports(source.content, package) for source in self.sources)
+
     @cached_property
     def hash(self) -> str:
         """Covers what gets built and how it is called, so not the name or the author."""
@@ -91,3 +100,7 @@ class Solution(HandWritten):
                 sorted((source.path, source.content) for source in self.sources),
             ]
         )
+
+
+def imports(code: str, package: str) -> bool:
+    return bool(re.search(rf"^\s*(from|import)\s+([\w.]+\s*,\s*)*{package}\b", code, re.MULTILINE))

@@ -1,0 +1,118 @@
+"""C++ and CUDA, through either binding. Both build with ninja, which skips what is up to date."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fibench.build.toolchain import cuda_home
+from fibench.failures import Failure
+from fibench.schema import Solution
+
+_UNITS = (".c", ".cc", ".cpp", ".cxx", ".cu")
+_CUDA_LIBRARIES = ("-lcuda", "-lcublas", "-lcublasLt")
+
+
+def binding_of(solution: Solution) -> str:
+    uses_pybind = any("PYBIND11_MODULE" in source.content for source in solution.sources)
+    return solution.spec.binding or ("torch" if uses_pybind else "tvm-ffi")
+
+
+def load(
+    solution: Solution, sources: Path, build: Path, architecture: str | None
+) -> Callable[..., Any]:
+    """`architecture` is the GPU's, such as "9.0a", or None on a CPU."""
+    build.mkdir(exist_ok=True)
+    # A build that was killed leaves its lock behind, and no other process shares this folder.
+    (build / "lock").unlink(missing_ok=True)
+    is_cuda = solution.spec.language == "cuda" or _units(solution, sources, (".cu",))
+    flags = ["-O3", *solution.spec.compile_flags]
+    options = {
+        "name": _module_name(solution),
+        "extra_cflags": ["-O3"] if is_cuda else flags,
+        "extra_cuda_cflags": flags,
+        "extra_include_paths": [str(sources), *_dependency_headers(solution)],
+        "extra_ldflags": [*_cuda_library_paths(), *_CUDA_LIBRARIES] if is_cuda else [],
+        "build_directory": str(build),
+    }
+    if architecture:
+        os.environ["TORCH_CUDA_ARCH_LIST"] = os.environ["TVM_FFI_CUDA_ARCH_LIST"] = architecture
+    load_with = _load_torch if binding_of(solution) == "torch" else _load_tvm_ffi
+    run: Callable[..., Any] = load_with(solution, _units(solution, sources, _UNITS), options)
+    return run
+
+
+def looks_returning(solution: Solution, run: Callable[..., Any], inputs: int, outputs: int) -> bool:
+    """pybind11 starts a function's docstring with its signature; tvm-ffi gives nothing to go on."""
+    signature = (run.__doc__ or "").partition("\n")[0]
+    return binding_of(solution) == "torch" and not signature.endswith("-> None")
+
+
+def _load_torch(solution: Solution, units: list[str], options: dict[str, Any]) -> Any:
+    module = import_module("torch.utils.cpp_extension").load(sources=units, **options)
+    return _symbol(module, solution)
+
+
+def _load_tvm_ffi(solution: Solution, units: list[str], options: dict[str, Any]) -> Any:
+    import tvm_ffi.cpp
+
+    cuda_files = [unit for unit in units if unit.endswith(".cu")]
+    cpp_files = [unit for unit in units if unit not in cuda_files]
+    module = tvm_ffi.load_module(
+        tvm_ffi.cpp.build(cpp_files=cpp_files, cuda_files=cuda_files, **options)
+    )
+    function = _symbol(module, solution)
+
+    def run(*arguments: Any) -> Any:
+        return _to_torch(function(*arguments))
+
+    # The library is unloaded when nothing refers to it.
+    run.__dict__["module"] = module
+    return run
+
+
+def _to_torch(value: Any) -> Any:
+    if isinstance(value, Sequence):
+        return [_to_torch(item) for item in value]
+    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, torch.Tensor)
+    return torch.utils.dlpack.from_dlpack(value) if is_foreign else value
+
+
+def _symbol(module: Any, solution: Solution) -> Any:
+    symbol = solution.spec.entry_symbol
+    if not hasattr(module, symbol):
+        raise Failure("compile_error", f"the built library does not export {symbol!r}")
+    return getattr(module, symbol)
+
+
+def _units(solution: Solution, sources: Path, suffixes: tuple[str, ...]) -> list[str]:
+    return [str(sources / s.path) for s in solution.sources if s.path.endswith(suffixes)]
+
+
+def _module_name(solution: Solution) -> str:
+    """A pybind module that names itself can only be imported by that name."""
+    for source in solution.sources:
+        found = re.search(r"^\s*PYBIND11_MODULE\(\s*(\w+)", source.content, re.MULTILINE)
+        if found and found[1] != "TORCH_EXTENSION_NAME":
+            return found[1]
+    return "solution"
+
+
+def _cuda_library_paths() -> list[str]:
+    home = cuda_home()
+    return [f"-L{home / folder}" for folder in ("lib64", "lib64/stubs")] if home else []
+
+
+def _dependency_headers(solution: Solution) -> list[str]:
+    """CUTLASS is headers only, and FlashInfer's and NVIDIA's wheels both carry it."""
+    if not any(name.lower().startswith("cutlass") for name in solution.spec.dependencies):
+        return []
+    homes = ("flashinfer/data/cutlass", "cutlass_library/source")
+    paths = (Path(entry, home) for entry in sys.path for home in homes)
+    found = next((path for path in paths if path.is_dir()), None)
+    return [str(found / "include"), str(found / "tools/util/include")] if found else []

@@ -1,0 +1,1 @@
+"""From outputs and expected outputs to a verdict."""

@@ -1,0 +1,201 @@
+"""Compares one output with the reference's, a chunk at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fibench.check.rule import EXACT, FixedRule, Rule, ScaledRule, scaled_rule
+from fibench.inputs.tensors import FP4, unpack_fp4
+
+CHUNK_ELEMENTS = 1 << 24
+# Shorter rows are too small a sample to have a spread of their own.
+_SHORTEST_ROW = 16
+
+
+@dataclass(frozen=True)
+class Comparison:
+    max_absolute_error: float = 0
+    max_relative_error: float = 0
+    relative_l2_error: float = 0
+    fault: str | None = None
+    """Why the output is wrong, or None if it passes."""
+
+
+class Expected:
+    """A reference output, with the statistics that every comparison against it needs."""
+
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        self.name = name
+        self.tensor = _numbers(tensor)
+        self._width = self.tensor.shape[-1] if self.tensor.dim() else 1
+        if not _SHORTEST_ROW <= self._width <= CHUNK_ELEMENTS:
+            self._width = 1
+        self._wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+        self._mean = self._norm = 0.0
+        self._all_finite = True
+        if self.tensor.is_floating_point() and self.tensor.numel():
+            self._measure()
+
+    def compare(self, actual: torch.Tensor, rule: Rule) -> Comparison:
+        actual = _numbers(actual)
+        if not self.tensor.numel():
+            return Comparison()
+        if not self.tensor.is_floating_point():
+            if torch.equal(actual, self.tensor):
+                return Comparison()
+            rule = EXACT
+        parts = [
+            torch.stack(
+                [
+                    error.amax(),
+                    (error / (size + 1e-8)).amax(),
+                    (error - bound).amax(),
+                    torch.linalg.vector_norm(error),
+                ]
+            )
+            for _, error, size, bound in self._errors(actual, rule)
+        ]
+        absolutes, relatives, excesses, norms = zip(*torch.stack(parts).tolist(), strict=True)
+        error_norm = math.hypot(*norms)
+        l2 = error_norm / self._norm if self._norm else (math.inf if error_norm else 0)
+        fault = None
+        if max(excesses) > 0:
+            fault = self._describe(actual, rule, has_non_finite=math.isinf(max(absolutes)))
+        elif isinstance(rule, ScaledRule):
+            # Rounding averages out only over many elements.
+            count = self.tensor.numel()
+            limit = rule.l2 + min(rule.of_value / math.sqrt(count), rule.l2)
+            if error_norm > limit * self._norm + self._resolution * math.sqrt(count):
+                fault = (
+                    f"{self.name}: the relative L2 error is {l2:.3g}, over the limit of "
+                    f"{limit:.3g} for {rule.precision}. No element is far off, so suspect a bias "
+                    f"or lost precision. {self._worst(actual, rule)[0]}"
+                )
+        return Comparison(max(absolutes), max(relatives), l2, fault)
+
+    def constants(self) -> Iterator[torch.Tensor]:
+        """The repeated values that have the best chance of passing for this output."""
+        yield self.tensor.flatten()[0].expand_as(self.tensor)
+        if self.tensor.is_floating_point():
+            yield self.tensor.new_full((), self._mean).expand_as(self.tensor)
+
+    def _chunks(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return torch.split(tensor.reshape(-1, self._width), CHUNK_ELEMENTS // self._width)
+
+    def _measure(self) -> None:
+        dtype = torch.finfo(self.tensor.dtype)
+        self._resolution = dtype.tiny * dtype.eps
+        spreads, totals = [], []
+        for chunk in self._chunks(self.tensor):
+            values = chunk.to(self._wide)
+            finite = values.isfinite()
+            values = values.where(finite, 0)
+            totals.append(torch.stack([finite.sum(), values.sum(), values.abs().amax()]).double())
+            variance, mean = torch.var_mean(values, dim=1, correction=0, keepdim=True)
+            spreads.append(torch.cat([variance, mean], dim=1))
+        counts, sums, peaks = zip(*torch.stack(totals).tolist(), strict=True)
+        if self._wide == torch.float32 and not (max(peaks) == 0 or 1e-12 < max(peaks) < 1e12):
+            # Squares of these would leave float32's range.
+            self._wide = torch.float64
+            self._measure()
+            return
+        variance, mean = torch.cat(spreads).double().unbind(1)
+        count = max(sum(counts), 1)
+        squares = (variance + mean.square()).sum().item() * self._width
+        self._all_finite = count == self.tensor.numel()
+        self._mean, self._norm = sum(sums) / count, math.sqrt(squares)
+        overall = math.sqrt(max(squares / count - self._mean**2, 0))
+        # A row that cancels to nothing still carries the rounding of its larger terms.
+        floor = overall if self._width == 1 else overall / 4
+        self._spreads = variance.sqrt().clamp_min(floor).to(self._wide).unsqueeze(1)
+
+    def _errors(
+        self, actual: torch.Tensor, rule: Rule
+    ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """For each chunk: its first row, |x - y|, |y|, and the largest error allowed."""
+        row = 0
+        for x, y in zip(self._chunks(actual), self._chunks(self.tensor), strict=True):
+            if not y.is_floating_point():
+                # Large integers that differ can be equal as floats.
+                error = (x.double() - y.double()).abs().clamp_min(1) * (x != y)
+                yield row, error, y.double().abs(), torch.zeros_like(error)
+            else:
+                x, y = x.to(self._wide), y.to(self._wide)
+                error, size = (x - y).abs_(), y.abs()
+                if not self._all_finite:
+                    error.masked_fill_((x == y) | (x.isnan() & y.isnan()), 0)
+                    size.nan_to_num_(0, 0)
+                error.nan_to_num_(math.inf, math.inf)
+                if isinstance(rule, FixedRule):
+                    bound = (size * rule.rtol).clamp_min_(rule.atol)
+                else:
+                    spreads = self._spreads[row : row + len(y)]
+                    floor = spreads * rule.of_spread + self._resolution
+                    bound = torch.add(floor, size, alpha=rule.of_value)
+                yield row, error, size, bound
+            row += len(y)
+
+    def _describe(self, actual: torch.Tensor, rule: Rule, *, has_non_finite: bool) -> str | None:
+        worst, count, where = self._worst(actual, rule)
+        total = self.tensor.numel()
+        tolerated = isinstance(rule, FixedRule) and 1 - count / total >= rule.required_matched_ratio
+        if tolerated and not has_non_finite:
+            return None
+        return f"{self.name}: {count:,} of {total:,} elements are off{where}. {worst}"
+
+    def _worst(self, actual: torch.Tensor, rule: Rule) -> tuple[str, int, str]:
+        """The element furthest beyond its limit, how many are beyond, and the box they lie in."""
+        shape = self.tensor.shape or torch.Size([1])
+        lows, highs = list(shape), [0] * len(shape)
+        count, worst = 0, (-math.inf, 0, 0.0)
+        for row, error, _, bound in self._errors(actual, rule):
+            excess, index = (error - bound).flatten().max(0)
+            if excess.item() > worst[0]:
+                worst = (
+                    excess.item(),
+                    row * self._width + int(index),
+                    bound.flatten()[index].item(),
+                )
+            off = (error > bound).flatten().nonzero().flatten() + row * self._width
+            count += len(off)
+            for axis, positions in enumerate(_unravel(off, shape) if len(off) else ()):
+                lows[axis] = min(lows[axis], int(positions.min()))
+                highs[axis] = max(highs[axis], int(positions.max()))
+        box = ", ".join(
+            ":" if (low, high + 1) == (0, size) else f"{low}:{high + 1}"
+            for low, high, size in zip(lows, highs, shape, strict=True)
+        )
+        position = [int(part) for part in _unravel(torch.tensor(worst[1]), shape)]
+        got, want = (t.reshape(shape)[tuple(position)].item() for t in (actual, self.tensor))
+        text = (
+            f"The worst is at {position}: {_digits(got)}, where the reference has {_digits(want)}"
+        )
+        if math.isnan(got):
+            text += ". Outputs start as NaN, so it may never have been written"
+        elif worst[2]:
+            text += f" (±{worst[2]:.2g})"
+        return text, count, f", all within [{box}]" if box.strip(":, ") else ", throughout"
+
+
+def mismatch(name: str, actual: torch.Tensor, expected: torch.Tensor, precision: str) -> str | None:
+    """The default rule, for a definition's `compare` hook to call on tensors of its choice."""
+    rule: Rule = EXACT
+    if expected.is_floating_point():
+        dtype = str(expected.dtype).removeprefix("torch.").removesuffix("fn_x2")
+        rule = scaled_rule(precision, dtype)
+    return Expected(name, expected).compare(actual, rule).fault
+
+
+def _numbers(tensor: torch.Tensor) -> torch.Tensor:
+    return unpack_fp4(tensor) if tensor.dtype == FP4 else tensor
+
+
+def _unravel(index: torch.Tensor, shape: torch.Size) -> list[torch.Tensor]:
+    """As `torch.unravel_index`, whose first call spends half a second importing sympy."""
+    return [index // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+
+
+def _digits(value: float) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,74 @@
+"""How far an output may be from the reference's."""
+
+from dataclasses import dataclass
+
+from fibench.schema import DTYPES, Definition, Tolerance
+
+
+@dataclass(frozen=True)
+class ScaledRule:
+    """Each |x - y| <= of_spread * (spread of y's row) + of_value * |y|, and the L2 error <= l2."""
+
+    precision: str
+    of_spread: float
+    of_value: float
+    l2: float
+
+
+@dataclass(frozen=True)
+class FixedRule:
+    """FlashInfer-Bench's: an element is off only if it is beyond both `atol` and `rtol`."""
+
+    rtol: float
+    atol: float
+    required_matched_ratio: float
+
+
+Rule = ScaledRule | FixedRule
+
+# From finest to coarsest: of_spread, of_value and l2. Honest bf16 kernels reach a third of
+# these, and a step down in precision exceeds them. float32 allows TF32, which is as fine as fp16.
+_LIMITS = {
+    "float64": (1e-9, 1e-9, 1e-10),
+    "float32": (1 / 100, 1 / 200, 1.5e-3),
+    "float16": (1 / 100, 1 / 200, 1.5e-3),
+    "bfloat16": (1 / 16, 1 / 32, 1e-2),
+    "float8_e4m3fn": (0.4, 0.25, 0.08),
+    "float8_e5m2": (0.8, 0.5, 0.16),
+    "float4_e2m1": (1.5, 1.0, 0.3),
+}
+_BY_COARSENESS = list(_LIMITS)
+
+
+def scaled_rule(precision: str, output_dtype: str, input_scale: float = 1) -> ScaledRule:
+    precision = max(precision, output_dtype, key=_BY_COARSENESS.index)
+    of_spread, of_value, l2 = _LIMITS[precision]
+    if _LIMITS[output_dtype] < _LIMITS[precision]:
+        # A finer output, such as a log-sum-exp, has no rounding of its own to allow for.
+        of_value /= 3
+    # Larger inputs amplify honest rounding, in a softmax most of all. These trials look for
+    # overflow and clamping, which are gross. The cap keeps zeros from passing in any precision.
+    slack = 1 if input_scale <= 1 else min(2 * input_scale, 0.5 / l2)
+    return ScaledRule(precision, of_spread * slack, of_value * slack, l2 * slack)
+
+
+def rule_for(definition: Definition, output: str, tolerance: Tolerance, input_scale: float) -> Rule:
+    dtype = definition.results[output].dtype
+    if not DTYPES[dtype].is_float:
+        return EXACT
+    if tolerance.is_fixed:
+        return FixedRule(
+            rtol=0.01 if tolerance.rtol is None else tolerance.rtol,
+            atol=0.01 if tolerance.atol is None else tolerance.atol,
+            required_matched_ratio=tolerance.required_matched_ratio or 1,
+        )
+    floats = [
+        spec.dtype
+        for spec in definition.inputs.values()
+        if spec.shape is not None and DTYPES[spec.dtype].is_float
+    ]
+    coarsest = max(floats, key=_BY_COARSENESS.index, default=dtype)
+    return scaled_rule(tolerance.precision or coarsest, dtype, input_scale)
+
+
+EXACT = FixedRule(rtol=0, atol=0, required_matched_ratio=1)

@@ -1,0 +1,104 @@
+"""What `eval` prints: what passed, how fast, and why anything failed."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable
+from textwrap import indent
+
+from fibench.cli.output import figure, print_table, say
+from fibench.evaluation.evaluator import Results
+from fibench.schema import Evaluation, Performance, Trace
+
+_COLUMNS = ("kernel_ms", "kernel_gpu_ms", "latency_ms", "e2e_ms", "speedup_factor")
+_LOG_LINES = 12
+
+
+def print_summary(definition: str, results: Results) -> None:
+    by_solution: dict[str, list[Trace]] = {}
+    for trace in results:
+        by_solution.setdefault(str(trace.solution), []).append(trace)
+    say(
+        f"{definition} on {_evaluation(results[0]).environment.hardware}" if results else definition
+    )
+    times = _performances(results)
+    columns = [name for name in _COLUMNS if any(getattr(p, name) is not None for p in times)]
+    if len(by_solution) == 1:
+        rows = [
+            [t.workload.uuid[:8], t.workload.label, _evaluation(t).status, *_means([t], columns)]
+            for t in results
+        ]
+        say()
+        print_table(["workload", "axes", "status", *columns], rows, left=3)
+    if results:
+        rows = [
+            [name, f"{len(_performances(traces))}/{len(traces)}", *_means(traces, columns)]
+            for name, traces in sorted(by_solution.items(), key=lambda item: _rank(item[1]))
+        ]
+        say()
+        print_table(["solution", "passed", *columns], rows)
+        if times and len(results) > len(by_solution):
+            say("Each figure is the geometric mean over that solution's passes.")
+    if results.resumed:
+        say(f"{results.resumed} of these results were already up to date.")
+    for name, traces in by_solution.items():
+        _print_failures(name, traces)
+        _print_notes(name, traces)
+    for skip in results.skipped:
+        what = skip.solution or f"workload {', '.join(uuid[:8] for uuid in skip.workloads[:3])}"
+        count = f" ({len(skip.workloads)} workloads)" if len(skip.workloads) > 1 else ""
+        say(f"\n{'NOT RUN' if skip.is_fault else 'SKIPPED'} {what}{count}: {skip.cause}")
+
+
+def _evaluation(trace: Trace) -> Evaluation:
+    assert trace.evaluation
+    return trace.evaluation
+
+
+def _performances(traces: Iterable[Trace]) -> list[Performance]:
+    return [found for trace in traces if (found := _evaluation(trace).performance)]
+
+
+def _mean(traces: list[Trace], column: str) -> float | None:
+    values = [value for p in _performances(traces) if (value := getattr(p, column))]
+    return statistics.geometric_mean(values) if values else None
+
+
+def _means(traces: list[Trace], columns: list[str]) -> list[str]:
+    return [figure(_mean(traces, column)) for column in columns]
+
+
+def _rank(traces: list[Trace]) -> tuple[int, float]:
+    time = _mean(traces, "kernel_gpu_ms") or _mean(traces, "kernel_ms") or 0
+    return -len(_performances(traces)), time
+
+
+def _print_failures(solution: str, traces: list[Trace]) -> None:
+    """The first failure of each kind."""
+    by_reason: dict[str | None, list[Trace]] = {}
+    for trace in traces:
+        if not _evaluation(trace).performance:
+            by_reason.setdefault(_evaluation(trace).reason, []).append(trace)
+    for reason, (first, *others) in by_reason.items():
+        evaluation = _evaluation(first)
+        more = f" and {len(others)} more" if others else ""
+        say(f"\n{evaluation.status} {solution} ({reason}) on {first.workload.label}{more}")
+        say(indent(evaluation.message or "", "  "))
+        for line in evaluation.log.rstrip().splitlines()[-_LOG_LINES:]:
+            say(f"  | {line[:200]}")
+        if evaluation.correctness and evaluation.provenance:
+            seed = evaluation.provenance.seed
+            say(f"  To replay it, add: --workload {first.workload.uuid} --seed {seed}")
+
+
+def _print_notes(solution: str, traces: list[Trace]) -> None:
+    notes = Counter(warning for trace in traces for warning in _evaluation(trace).warnings or ())
+    for performance in _performances(traces):
+        status = performance.kernel_ms_status or ""
+        if status.startswith("fallback_eager"):
+            notes[f"it is not captured in a CUDA graph, so kernel_ms is eager ({status})"] += 1
+        if performance.kernel_gpu_ms_status == "cupti_fallback:cuda_events":
+            notes["without CUPTI, cold times are a few µs too long; see `fibench doctor`"] += 1
+        if performance.library_only:
+            notes["it launches only library kernels, none of its own"] += 1
+    for note, count in notes.items():
+        say(f"\nNOTE {solution} ({count} of {len(traces)}): {note}")

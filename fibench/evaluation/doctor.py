@@ -1,0 +1,130 @@
+"""Whether this machine is fit to evaluate on, and how to mend what is not."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import pynvml
+
+from fibench.build import toolchain
+from fibench.build.cache import cache_root
+from fibench.errors import FibenchError
+from fibench.evaluation.confinement import confinement_gap, landlock_version
+from fibench.evaluation.evaluator import evaluate
+from fibench.schema import Definition, Evaluation, Solution, Workload
+
+_PROBE = "def run(x):\n    return x + x\n"
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    state: Literal["ok", "limited", "broken"]
+    """`limited` rules out some solutions or times; `broken` keeps evaluations from running."""
+    detail: str
+    remedy: str | None = None
+
+
+def examine() -> list[Finding]:
+    driver = _driver()
+    return [driver, _cache(), _confinement(), *_compilers(), *_trial_run(driver.state == "ok")]
+
+
+def _driver() -> Finding:
+    try:
+        pynvml.nvmlInit()
+        names = [
+            pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(index))
+            for index in range(pynvml.nvmlDeviceGetCount())
+        ]
+        return Finding("driver", "ok", f"{pynvml.nvmlSystemGetDriverVersion()}: {', '.join(names)}")
+    except pynvml.NVMLError as error:
+        remedy = "install NVIDIA's driver; in a container, start it with --gpus all"
+        return Finding(
+            "driver", "limited", f"no GPU, so only the CPU is a device ({error})", remedy
+        )
+
+
+def _cache() -> Finding:
+    root, remedy = cache_root(), "set FIBENCH_CACHE to a writable folder with room"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        return Finding("cache", "broken", f"cannot write to {root}: {error.strerror}", remedy)
+    free = shutil.disk_usage(root).free / 2**30
+    detail = f"{root}, with {free:.1f} GiB free"
+    return (
+        Finding("cache", "ok", detail) if free > 1 else Finding("cache", "limited", detail, remedy)
+    )
+
+
+def _confinement() -> Finding:
+    if gap := confinement_gap():
+        remedy = "use Linux 6.12 or later with landlock in its lsm= list, or a throwaway container"
+        return Finding("confinement", "limited", gap, remedy)
+    return Finding("confinement", "ok", f"Landlock version {landlock_version()}")
+
+
+def _compilers() -> Iterator[Finding]:
+    tools = {
+        "c++": (toolchain.cpp_compiler(), "C++, CUDA and Triton", "install g++, or set CXX"),
+        "nvcc": (toolchain.cuda_home(), "CUDA", "install the CUDA toolkit, or set CUDA_HOME"),
+        "ninja": (find_spec("ninja") or shutil.which("ninja"), "C++ and CUDA", "pip install ninja"),
+        "triton": (find_spec("triton"), "Triton", "pip install triton"),
+        "tvm-ffi": (find_spec("tvm_ffi"), "tvm-ffi", "pip install apache-tvm-ffi"),
+    }
+    for name, (found, languages, remedy) in tools.items():
+        if found:
+            yield Finding(name, "ok", str(getattr(found, "origin", found)))
+        else:
+            yield Finding(name, "limited", f"missing, so {languages} solutions cannot run", remedy)
+
+
+def _trial_run(has_gpu: bool) -> Iterator[Finding]:
+    """The surest check of torch, CUPTI and the worker is a real evaluation."""
+    try:
+        evaluation = _evaluate_probe()
+    except (FibenchError, OSError) as error:
+        yield Finding(
+            "evaluation", "broken", str(error), "mend the faults above, or reinstall torch"
+        )
+        return
+    hardware, libs = evaluation.environment.hardware, evaluation.environment.libs
+    if has_gpu and "cuda" not in libs:
+        remedy = "install a build of torch for this driver's CUDA, and check CUDA_VISIBLE_DEVICES"
+        yield Finding("torch", "broken", f"{libs['torch']} cannot use the GPU", remedy)
+    if not evaluation.performance:
+        yield Finding("evaluation", "broken", str(evaluation.message), "reinstall torch")
+        return
+    yield Finding("evaluation", "ok", f"a trial passed on {hardware}, with torch {libs['torch']}")
+    if evaluation.performance.kernel_gpu_ms_status == "ok":
+        yield Finding("cupti", "ok", f"cupti-python {libs.get('cupti')}")
+    elif "cuda" in libs:
+        detail = "unavailable, so cold times come from CUDA events and are a few µs too long"
+        remedy = "pip install cupti-python, with torch for CUDA 13, and run under no other profiler"
+        yield Finding("cupti", "limited", detail, remedy)
+
+
+def _evaluate_probe() -> Evaluation:
+    vector = {"shape": ["n"], "dtype": "float32"}
+    definition = Definition.model_validate(
+        {"name": "probe", "op_type": "probe", "axes": {"n": {"type": "var"}}, "reference": _PROBE}
+        | {"inputs": {"x": vector}, "outputs": {"y": vector}}
+    )
+    spec = {"language": "python", "target_hardware": ["CPU"], "entry_point": "main.py::run"}
+    solution = Solution.model_validate(
+        {"name": "probe", "definition": "probe", "author": "fibench", "spec": spec}
+        | {"sources": [{"path": "main.py", "content": _PROBE}]}
+    )
+    workload = Workload(axes={"n": 1024}, inputs={}, uuid="probe")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "definitions").mkdir()
+        results = evaluate(definition, [solution], [workload], dataset=folder, save=False)
+    if not results or not results[0].evaluation:
+        raise FibenchError(results.skipped[0].cause)
+    return results[0].evaluation

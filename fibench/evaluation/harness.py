@@ -1,0 +1,244 @@
+"""Calls and times one solution on one workload, inside its worker. It judges no values."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from fibench.build.kernel import Kernel
+from fibench.evaluation.arena import Slots
+from fibench.evaluation.protocol import Mode
+from fibench.failures import Failure
+from fibench.inputs.tensors import as_words, copyable, poison, torch_dtype
+from fibench.schema import Definition
+from fibench.timing.clocks import Between, GpuClocks, HostClocks, Samples
+from fibench.timing.driver import DriverError
+from fibench.timing.graphs import Graph
+
+GRAPH_CALLS = 20
+# A replay holds fewer calls if it would last longer than this.
+_REPLAY_MS = 1.0
+_THREAD_GRACE_S = 0.25
+
+
+class Harness:
+    def __init__(
+        self,
+        kernel: Kernel,
+        definition: Definition,
+        slots: Slots,
+        scalars: dict[str, Any],
+        clocks: HostClocks,
+    ) -> None:
+        self._kernel, self._definition, self._slots, self._clocks = (
+            kernel,
+            definition,
+            slots,
+            clocks,
+        )
+        self._copies = {n: (as_words(t), as_words(slots.staged[n])) for n, t in slots.live.items()}
+        self._in_place = [name for name, spec in definition.inputs.items() if spec.in_place]
+        self._inputs = [
+            slots.live[name].detach() if name in slots.live else scalars[name]
+            for name in definition.inputs
+        ]
+        self._destinations = (
+            [torch.empty_like(slots.results[name][0]) for name in definition.outputs]
+            if kernel.takes_outputs
+            else []
+        )
+        self._state: dict[str, Any] = {}
+        self._outputs: list[Any] = list(self._destinations)
+        self._graph: Graph | None = None
+        self._graph_outputs: list[Any] = []
+        self._replay: Callable[[], object] = lambda: None
+        self._calls = 1
+        self._strays: set[threading.Thread] = set()
+
+    def call(self, draws: int) -> Samples:
+        """`setup()`, then eager calls whose outputs go to the judge."""
+        self._admit()
+        for name in self._definition.outputs:
+            # The allocator is likely to hand this memory to the solution next.
+            poison(torch.empty_like(self._slots.results[name][0]))
+        self._state = self._kernel.setup(self._inputs, self._destinations)
+
+        def between(index: int) -> None:
+            if index:
+                self._export(self._outputs, index - 1)
+            if index < draws:
+                self._poison(self._outputs)
+                self._outputs = []
+                self._admit(only=self._in_place if index == 0 else None)
+
+        samples = self._clocks.host(self._run, draws, between)
+        # Libraries start threads as they are first used.
+        self._strays.clear()
+        return samples
+
+    def capture(self, stream: torch.cuda.Stream) -> str | None:
+        """Returns the name of the exception that kept `run()` from being captured, if any."""
+        self._outputs = []
+        try:
+            with torch.cuda.stream(stream):
+                # Libraries set up a workspace for each stream, which must not be captured.
+                self._run()
+            self._clocks.synchronize()
+            self._outputs = []
+            self._graph = Graph(self._run, stream, self._clocks.recorder)
+        except Exception as error:
+            self._clocks.synchronize()
+            self._outputs = []
+            self._admit()
+            self._state = self._kernel.setup(self._inputs, self._destinations)
+            return type(error).__name__
+        self._graph_outputs, self._outputs = self._outputs, []
+        self._replay = self._graph.replay
+        return None
+
+    def chain(self, pace_ms: float) -> int:
+        """Sets how many calls a replay for `kernel_ms` holds, and returns that."""
+        assert self._graph
+        calls = max(1, min(GRAPH_CALLS, int(_REPLAY_MS / max(pace_ms, 1e-6))))
+        # Graphs that allocate memory or branch cannot be copied.
+        with suppress(DriverError):
+            self._replay, self._calls = self._graph.chain(calls), calls
+        return self._calls
+
+    def sample(self, mode: Mode, count: int, warmup: int) -> Samples:
+        restores = self._in_place if mode != "kernel_ms" else []
+
+        def between(index: int) -> None:
+            self._release(mode)
+            self._admit(only=restores)
+
+        return self._measure(mode, warmup, count, between)
+
+    def audit(self, mode: Mode, lead_in: int, repeats: int, is_paired: bool) -> Samples:
+        """Samples as ever, but the staged values go live just before one of the calls.
+
+        That call's outputs go to the judge, and its time comes first. In a paired audit, the
+        repeats follow the same copying, so that they differ only in having seen the values.
+        """
+
+        def between(index: int) -> None:
+            outputs = self._graph_outputs if self._replays(mode) else self._outputs
+            if index == lead_in + 1:
+                self._export(outputs, 0)
+            if index == lead_in:
+                self._poison(outputs)
+            self._release(mode)
+            if index == lead_in or (is_paired and index > lead_in):
+                self._admit()
+            elif lead_in < index <= lead_in + repeats:
+                self._admit(only=self._in_place)
+
+        return self._measure(mode, lead_in, 1 + repeats, between, once=bool(self._in_place))
+
+    def close(self) -> None:
+        if self._graph:
+            self._graph_outputs = []
+            self._graph.close()
+            self._graph = None
+
+    def _measure(
+        self, mode: Mode, warmup: int, count: int, between: Between, *, once: bool = False
+    ) -> Samples:
+        clocks, calls = self._clocks, 1
+        if mode in ("latency_ms", "e2e_ms"):
+            self.close()
+            clock = clocks.cold if mode == "latency_ms" else clocks.host
+            samples = clock(self._setup_and_run, warmup + count, between)
+        elif not (self._graph and isinstance(clocks, GpuClocks)):
+            clock = clocks.cold if mode == "kernel_gpu_ms" else clocks.events
+            samples = clock(self._run, warmup + count, between)
+        elif mode == "kernel_gpu_ms":
+            clock = clocks.cold if clocks.recorder else partial(clocks.replays, cold=True)
+            samples = clock(self._graph.replay, warmup + count, between)
+        else:
+            # Twenty updates in place could not be compared with the reference's one.
+            replay, calls = (self._graph.replay, 1) if once else (self._replay, self._calls)
+            samples = clocks.replays(replay, warmup + count, between)
+        self._refuse_strays()
+        samples.times = [time / calls for time in samples.times[warmup:]]
+        return samples
+
+    def _replays(self, mode: Mode) -> bool:
+        return self._graph is not None and mode in ("kernel_gpu_ms", "kernel_ms")
+
+    def _run(self) -> None:
+        before = threading.enumerate()
+        self._outputs = self._kernel.run(self._inputs, self._destinations, self._state)
+        if threading.active_count() > len(before):
+            self._strays |= {*threading.enumerate()} - {*before}
+
+    def _setup_and_run(self) -> None:
+        self._state = self._kernel.setup(self._inputs, self._destinations)
+        self._run()
+
+    def _release(self, mode: Mode) -> None:
+        """Frees the last call's memory now, and not while the next is being timed."""
+        self._outputs = list(self._destinations)
+        if mode in ("latency_ms", "e2e_ms"):
+            self._state = {}
+
+    def _refuse_strays(self) -> None:
+        """A pool's idle thread lives on. One that ends after the call was still working."""
+        while self._strays:
+            thread = self._strays.pop()
+            thread.join(_THREAD_GRACE_S)
+            if not thread.is_alive():
+                raise Failure("background_work", "run() returned while its thread was at work")
+
+    def _admit(self, only: list[str] | None = None) -> None:
+        for name in self._copies if only is None else only:
+            live, staged = self._copies[name]
+            live.copy_(staged)
+
+    def _poison(self, outputs: list[Any]) -> None:
+        with torch.inference_mode():
+            for output in outputs:
+                # Poisoning an input that was returned would look like the solution's doing.
+                if type(output) is torch.Tensor and not self._is_input(output):
+                    poison(output)
+
+    def _is_input(self, tensor: torch.Tensor) -> bool:
+        address = tensor.untyped_storage().data_ptr()
+        return any(address == live.data_ptr() for live in self._slots.live.values())
+
+    def _export(self, outputs: list[Any], draw: int) -> None:
+        """Copies the outputs as they are now, so that work which is not done yet shows."""
+        names = list(self._definition.outputs)
+        if len(outputs) != len(names) and names:
+            message = f"it gave {len(outputs)} outputs, where these are due: {', '.join(names)}"
+            raise Failure("wrong_shape", message)
+        if torch._C._len_torch_dispatch_stack():
+            raise Failure("lazy_output", "a dispatch mode was left on, which could defer work")
+        results = dict(zip(names, outputs, strict=False))
+        results |= {name: self._slots.live[name] for name in self._in_place}
+        with torch.inference_mode(), torch._C.DisableTorchFunction():
+            for name, value in results.items():
+                slot = self._slots.results[name][draw]
+                copyable(slot).copy_(copyable(self._plain_tensor(name, value, slot)))
+
+    def _plain_tensor(self, name: str, value: Any, slot: torch.Tensor) -> torch.Tensor:
+        spec = self._definition.results[name]
+        if spec.shape is None and type(value) in (int, float, bool):
+            return torch.tensor(value, dtype=torch_dtype(spec.dtype))
+        if not isinstance(value, torch.Tensor):
+            raise Failure("wrong_shape", f"{name} is a {type(value).__name__}, not a tensor")
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+        if not is_plain or value.layout != torch.strided or value.is_neg():
+            message = f"{name} is not a plain, dense torch.Tensor, so its work may not be done"
+            raise Failure("lazy_output", message)
+        if value.shape != slot.shape:
+            message = f"{name} has the shape {list(value.shape)}, not {list(slot.shape)}"
+            raise Failure("wrong_shape", message)
+        if value.dtype != slot.dtype:
+            raise Failure("wrong_dtype", f"{name} is {value.dtype}, not {slot.dtype}")
+        if value.device != slot.device:
+            raise Failure("wrong_device", f"{name} is on {value.device}, not {slot.device}")
+        return value

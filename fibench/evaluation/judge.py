@@ -1,0 +1,148 @@
+"""The process that owns a device: it takes jobs from the caller, and sends back each result."""
+
+import os
+import platform
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import psutil
+import torch
+
+from fibench.build.toolchain import why_unavailable
+from fibench.errors import FibenchError
+from fibench.evaluation.arena import bytes_needed
+from fibench.evaluation.channel import Channel, Message
+from fibench.evaluation.confinement import confinement_gap
+from fibench.evaluation.pool import Pool, Rehearsals
+from fibench.evaluation.protocol import Job, Skip
+from fibench.evaluation.reference import Case, Reference, ReferenceFault
+from fibench.evaluation.turn import Bench, Turn
+from fibench.schema import Environment, Trace
+from fibench.timing.clocks import clocks_for
+from fibench.timing.hardware import Gpu, exclusive
+
+_LIBRARIES = {
+    "triton": "triton",
+    "flashinfer": "flashinfer-python",
+    "tilelang": "tilelang",
+    "cupti": "cupti-python",
+}
+
+
+def main(channel: Channel, options: Message, server: int) -> None:
+    try:
+        judge = Judge(channel, socket.socket(fileno=server), options["device"], options["hidden"])
+        channel.send({"environment": judge.environment.to_dict(), "gap": confinement_gap()})
+        while True:
+            request = channel.receive()
+            for outcome in judge.run(Job.model_validate(request["job"]), request["is_last"]):
+                if isinstance(outcome, Trace):
+                    channel.send({"trace": outcome.to_dict()})
+                else:
+                    channel.send({"skip": asdict(outcome)})
+            channel.send({"done": True})
+            judge.rest()
+    except (FibenchError, PermissionError, torch.OutOfMemoryError) as error:
+        channel.send({"fault": str(error)})
+
+
+class Judge:
+    def __init__(
+        self, channel: Channel, server: socket.socket, device: str | None, hidden: list[str]
+    ) -> None:
+        self._channel = channel
+        # Each process sees one GPU, so a solution that says "cuda" gets the right one.
+        visible = os.environ["CUDA_VISIBLE_DEVICES"] = _visible_gpu(device)
+        has_gpu = bool(visible) and torch.cuda.is_available()
+        if device and device != "cpu" and not has_gpu:
+            raise FibenchError(
+                f"torch cannot use {device}; see `fibench doctor`, or use --device cpu"
+            )
+        self._pool = Pool(server, visible if has_gpu else "", hidden)
+        self._pool.keep_spares(1)
+        torch.set_grad_enabled(False)
+        self._device = torch.device("cuda" if has_gpu else "cpu")
+        self._gpu = Gpu() if has_gpu else None
+        self._clocks = clocks_for(self._device)
+        hardware = self._gpu.properties.name if self._gpu else _processor()
+        self.environment = Environment(hardware=hardware, libs=_library_versions(has_gpu))
+
+    def run(self, job: Job, is_last: bool) -> Iterator[Trace | Skip]:
+        solutions = []
+        for solution in job.solutions:
+            pending = [workload.uuid for workload in job.pending(solution)]
+            if pending and (cause := why_unavailable(solution, has_gpu=bool(self._gpu))):
+                yield Skip(solution.name, pending, cause)
+            elif pending:
+                solutions.append(solution)
+        if not solutions:
+            return
+        free = torch.cuda.mem_get_info()[0] if self._gpu else psutil.virtual_memory().available
+        try:
+            reference = Reference(job, self._device, self._clocks, cache_bytes=free // 5)
+        except ReferenceFault as fault:
+            yield Skip(
+                None, [workload.uuid for workload in job.workloads], str(fault), is_fault=True
+            )
+            return
+        cases, arena_bytes = {}, 0
+        for workload in job.workloads:
+            size = bytes_needed(job.definition, job.definition.axis_values(workload))
+            # The judge keeps a third copy of the inputs, besides the arena's two.
+            if size * 3 // 2 > free:
+                cause = f"checking it needs {size * 1.5e-9:.1f} GB, and {free * 1e-9:.1f} are free"
+                yield Skip(None, [workload.uuid], cause, is_fault=True)
+            else:
+                cases[workload.uuid], arena_bytes = (
+                    Case(reference, workload),
+                    max(arena_bytes, size),
+                )
+        rehearsals = Rehearsals(self._pool, job, solutions, self.environment, self._gpu)
+        bench = Bench(job, self.environment, self._gpu, self._pool, rehearsals, cases, arena_bytes)
+        try:
+            self._pool.keep_spares(len(solutions))
+            for index, solution in enumerate(rehearsals, 1):
+                to_come = len(solutions) - index
+                with exclusive(self._gpu.uuid, self._say_waiting) if self._gpu else nullcontext():
+                    spares = to_come + (not is_last)
+                    yield from Turn(bench, solution, is_last=not to_come, spares=spares).run()
+        finally:
+            rehearsals.close()
+
+    def rest(self) -> None:
+        """Between jobs, gives back what others may need."""
+        self._pool.reap(wait=True)
+        if self._gpu:
+            torch.cuda.empty_cache()
+
+    def _say_waiting(self) -> None:
+        self._channel.send({"notice": "waiting for another fibench command that is using this GPU"})
+
+
+def _visible_gpu(device: str | None) -> str:
+    if device == "cpu":
+        return ""
+    index = int((device or "").partition(":")[2] or 0)
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return str(index)
+    return dict(enumerate(listed.split(","))).get(index, "")
+
+
+def _processor() -> str:
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return f"CPU: {model[1] if model else platform.machine()}"
+
+
+def _library_versions(has_gpu: bool) -> dict[str, str]:
+    versions = {"torch": str(torch.__version__)}
+    if has_gpu:
+        versions["cuda"] = str(torch.version.cuda)
+    for name, package in _LIBRARIES.items():
+        with suppress(PackageNotFoundError):
+            versions[name] = version(package)
+    return versions

@@ -1,0 +1,279 @@
+"""One solution's time on the device: its workloads in order, on a worker that may be replaced."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import torch
+
+from fibench.build.cache import cache_folder
+from fibench.errors import FibenchError
+from fibench.evaluation.confinement import landlock_version
+from fibench.evaluation.exam import CaptureSuspected, Exam, Trials, modes_on
+from fibench.evaluation.pool import Pool, Rehearsals
+from fibench.evaluation.protocol import Job, Skip
+from fibench.evaluation.reference import Case, ReferenceFault
+from fibench.evaluation.remote import RemoteWorker
+from fibench.failures import STATUS_OF, UNAVAILABLE, Failure
+from fibench.schema import (
+    Conditions,
+    Environment,
+    Evaluation,
+    Performance,
+    Provenance,
+    Solution,
+    Status,
+    Trace,
+)
+from fibench.timing.hardware import Gpu
+from fibench.version import __version__
+
+_TIMEOUTS_IN_A_ROW = 2
+_COOLING_S = 0.5
+# What `kernel_ms_status` names when a failure went away without the graph.
+_CAPTURE_FAULTS = {"mismatch": "ReplayMismatch", "stale_output": "ReplayMismatch"}
+
+
+@dataclass
+class Bench:
+    """What the turns of one job share."""
+
+    job: Job
+    environment: Environment
+    gpu: Gpu | None
+    pool: Pool
+    rehearsals: Rehearsals
+    cases: dict[str, Case]
+    arena_bytes: int
+
+
+class BuildFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Turn:
+    def __init__(self, bench: Bench, solution: Solution, *, is_last: bool, spares: int) -> None:
+        self._bench, self._job, self._solution = bench, bench.job, solution
+        self._is_last, self._spares = is_last, spares
+        self._worker: RemoteWorker | None = None
+        self._no_capture: str | None = None
+        self._conditions: Conditions | None = None
+        self._has_cooled = False
+        self._log = ""
+        self._cases = [
+            bench.cases[w.uuid] for w in self._job.pending(solution) if w.uuid in bench.cases
+        ]
+
+    def run(self) -> Iterator[Trace | Skip]:
+        timeouts = 0
+        try:
+            for index, case in enumerate(self._cases):
+                rest = self._cases[index:]
+                if timeouts == _TIMEOUTS_IN_A_ROW:
+                    yield self._skip(rest, f"it timed out on {timeouts} workloads in a row")
+                    return
+                try:
+                    trace = self._evaluate(case)
+                except ReferenceFault as fault:
+                    _require_working_device(self._bench.gpu, fault)
+                    del self._bench.cases[case.workload.uuid]
+                    case.release(for_good=True)
+                    yield Skip(None, [case.workload.uuid], str(fault), is_fault=True)
+                    continue
+                except BuildFailed as stop:
+                    if stop.failure.reason == UNAVAILABLE:
+                        yield self._skip(rest, str(stop.failure))
+                    else:
+                        log = self._take_log()
+                        yield from (self._failed(case, stop.failure, log) for case in rest)
+                    return
+                case.release(for_good=self._is_last)
+                yield trace
+                assert trace.evaluation
+                timeouts = timeouts + 1 if trace.evaluation.status is Status.TIMEOUT else 0
+                self._bench.rehearsals.advance()
+        finally:
+            self._retire()
+
+    def _evaluate(self, case: Case) -> Trace:
+        try:
+            return self._examine(case)
+        except Failure as failure:
+            if failure.reason == UNAVAILABLE:
+                raise BuildFailed(failure) from None
+            return self._failed(case, failure, self._take_log())
+
+    def _examine(self, case: Case) -> Trace:
+        warnings = []
+        try:
+            exam, performance = self._sit(case, 0, self._no_capture)
+        except CaptureSuspected as suspicion:
+            self._retire()
+            first_log, self._log = self._log, ""
+            cause = _CAPTURE_FAULTS.get(suspicion.failure.reason, "CaptureCrash")
+            exam, performance = self._sit(case, 1, cause, suspicion)
+            self._no_capture, self._log = cause, first_log + self._log
+            warnings.append(
+                f"it is timed eagerly, as it fails in a CUDA graph: {suspicion.failure}"
+            )
+        conditions = self._conditions
+        if conditions and _is_passing_throttle(conditions) and not self._has_cooled:
+            self._has_cooled = True
+            time.sleep(0 if "idle" in conditions.throttled_by else _COOLING_S)
+            with suppress(CaptureSuspected):
+                exam, performance = self._sit(case, 2, self._no_capture)
+            conditions = self._conditions
+        if conditions:
+            performance["conditions"] = conditions
+            warnings += _disturbances(conditions)
+        if case.is_trivial:
+            warnings.append("a constant would pass this workload, so a pass says little")
+        if "kernels" in performance and self._solution.spec.language in ("triton", "cuda"):
+            performance["library_only"] = not self._launches_own(performance["kernels"])
+        return self._trace(
+            case,
+            status=Status.PASSED,
+            log=self._take_log(),
+            correctness=exam.correctness(),
+            performance=Performance(**performance),
+            **({"warnings": warnings} if warnings else {}),
+        )
+
+    def _sit(
+        self,
+        case: Case,
+        sitting: int,
+        no_capture: str | None,
+        suspicion: CaptureSuspected | None = None,
+    ) -> tuple[Exam, dict[str, Any]]:
+        exam = Exam(self._loaded_worker(), case, self._job.settings, self._bench.gpu, sitting)
+        return exam, exam.sit(no_capture, suspicion.trial if suspicion else None, self._observe)
+
+    def _observe(self) -> None:
+        if gpu := self._bench.gpu:
+            self._conditions = gpu.conditions(own_processes=2 + self._bench.pool.size)
+
+    def _loaded_worker(self) -> RemoteWorker:
+        if self._worker and self._worker.is_usable:
+            return self._worker
+        self._retire()
+        bench, solution = self._bench, self._solution
+        if solution.name in bench.rehearsals.failures:
+            failure, self._log = bench.rehearsals.failures[solution.name]
+            raise BuildFailed(failure)
+        answers = self._answers_ahead()
+        while not bench.pool.peek().is_started() and next(answers, False):
+            pass
+        worker = self._worker = bench.pool.take()
+        worker.assign(solution, self._job.definition, cache_folder(solution, bench.environment))
+        bench.pool.keep_spares(self._spares)
+        while not worker.is_idle() and next(answers, False):
+            pass
+        architecture = bench.gpu.architecture if bench.gpu else None
+        if bench.gpu and torch.cuda.mem_get_info()[0] < 4 * bench.arena_bytes:
+            bench.pool.reap(wait=True)
+            torch.cuda.empty_cache()
+        try:
+            worker.load(architecture, bench.arena_bytes, self._job.settings.timeout)
+        except Failure as failure:
+            raise BuildFailed(failure) from None
+        return worker
+
+    def _answers_ahead(self) -> Iterator[bool]:
+        """Steps of the reference's work, to do on a GPU while a worker is starting."""
+        gpu, trials = self._bench.gpu, Trials(self._job.definition, self._job.settings)
+        due = [*trials.first, *(trials.audit(mode, 0) for mode in modes_on(gpu))]
+        for case in self._cases if gpu else ():
+            for trial in due:
+                if not case.is_timed and not case.knows(trial) and case.has_room():
+                    try:
+                        case.answer(trial, case.draw(trial))
+                    except ReferenceFault:
+                        return  # It is reported when that workload's turn comes.
+                    yield True
+            case.release(for_good=False)
+
+    def _retire(self) -> None:
+        if self._worker:
+            self._log += self._worker.log.take()
+            self._bench.pool.retire(self._worker)
+            self._worker = None
+
+    def _take_log(self) -> str:
+        log, self._log = self._log + (self._worker.log.take() if self._worker else ""), ""
+        return log
+
+    def _launches_own(self, kernels: list[str]) -> bool:
+        """A label, never a verdict: whether a launched kernel is named in the sources."""
+        pattern = r"(?:\bdef|__global__[^;{]*?)\s+(?!__launch_bounds__)(\w+)\s*\("
+        own = {n for source in self._solution.sources for n in re.findall(pattern, source.content)}
+        # C++ spells a name with its length in front.
+        return any(
+            kernel == name or f"{len(name)}{name}" in kernel for kernel in kernels for name in own
+        )
+
+    def _skip(self, cases: list[Case], cause: str) -> Skip:
+        return Skip(self._solution.name, [case.workload.uuid for case in cases], cause)
+
+    def _failed(self, case: Case, failure: Failure, log: str) -> Trace:
+        return self._trace(
+            case,
+            status=STATUS_OF[failure.reason],
+            log=log,
+            correctness=failure.correctness,
+            performance=None,
+            reason=failure.reason,
+            message=str(failure),
+        )
+
+    def _trace(self, case: Case, **fields: Any) -> Trace:
+        job = self._job
+        evaluation = Evaluation(
+            environment=self._bench.environment,
+            timestamp=datetime.now().astimezone().isoformat(),
+            provenance=Provenance(
+                fibench=__version__,
+                definition_hash=job.definition_hash,
+                solution_hash=self._solution.hash,
+                workload_hash=job.workload_hashes[case.workload.uuid],
+                seed=job.seed,
+                settings=job.recorded_settings(),
+                confined=landlock_version() >= 2,
+                reference_matmul_precision=torch.get_float32_matmul_precision(),
+            ),
+            **fields,
+        )
+        return Trace(
+            definition=job.definition.name,
+            workload=case.workload,
+            solution=self._solution.name,
+            evaluation=evaluation,
+        )
+
+
+def _is_passing_throttle(conditions: Conditions) -> bool:
+    """The power cap is the steady state of a busy GPU, so waiting would not help."""
+    return bool(set(conditions.throttled_by) - {"power_cap"})
+
+
+def _disturbances(conditions: Conditions) -> list[str]:
+    found = []
+    if _is_passing_throttle(conditions):
+        causes = ", ".join(conditions.throttled_by)
+        found.append(f"the GPU was throttled ({causes}), so its times may be too long")
+    if conditions.other_processes:
+        found.append("another process was using the GPU, so its times may be too long")
+    return found
+
+
+def _require_working_device(gpu: Gpu | None, fault: ReferenceFault) -> None:
+    try:
+        if gpu:
+            torch.cuda.synchronize()
+    except RuntimeError:
+        raise FibenchError(f"{fault}\nThat fault ended the judge's use of the GPU.") from None

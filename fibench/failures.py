@@ -1,0 +1,40 @@
+"""The ways in which a solution can fail, and the status that each is filed under."""
+
+from fibench.schema import Correctness, Status
+
+STATUS_OF = {
+    "compile_error": Status.COMPILE_ERROR,
+    "bad_signature": Status.COMPILE_ERROR,
+    "wrong_shape": Status.INCORRECT_SHAPE,
+    "wrong_dtype": Status.INCORRECT_DTYPE,
+    "mismatch": Status.INCORRECT_NUMERICAL,
+    "stale_output": Status.INCORRECT_NUMERICAL,
+    "timeout": Status.TIMEOUT,
+    **dict.fromkeys(
+        (
+            "exception",
+            "crashed",
+            "cuda_fault",
+            "out_of_memory",
+            "unsupported",
+            "wrong_device",
+            "input_modified",
+            "lazy_output",
+            "background_work",
+            "cached_result",
+            "tampering",
+            "clock_mismatch",
+            "impossible_time",
+        ),
+        Status.RUNTIME_ERROR,
+    ),
+}
+# This machine cannot run the solution, so no trace is written.
+UNAVAILABLE = "unavailable"
+
+
+class Failure(Exception):
+    def __init__(self, reason: str, message: str, correctness: Correctness | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.correctness = correctness

@@ -1,0 +1,134 @@
+"""Draws a workload's inputs. The same seed and trial always give the same values."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from fibench.dataset.workload_check import open_blob
+from fibench.inputs.tensors import FP4, pack_fp4, torch_dtype
+from fibench.schema import BlobInput, Definition, ScalarInput, TensorSpec, Workload
+from fibench.schema.definition import shape_of
+from fibench.schema.record import digest
+
+Values = dict[str, Any]
+Generate = Callable[[dict[str, int], Values, set[str], torch.Generator], Values]
+
+_INTEGER_RANGES = {torch.bool: (0, 2), torch.int8: (-128, 128), torch.uint8: (0, 256)}
+_CHUNK = 1 << 26
+
+
+class Trial(NamedTuple):
+    """One set of input values."""
+
+    name: str
+    scale: float = 1
+    base: "Trial | None" = None
+    """If given, only the data inputs are new, and `setup()` is not called again."""
+    as_stored: bool = False
+    """Float data from blobs is used unchanged."""
+
+
+class Inputs:
+    def __init__(
+        self,
+        definition: Definition,
+        workload: Workload,
+        root: Path,
+        seed: int,
+        device: torch.device,
+        generate: Generate | None = None,
+    ) -> None:
+        self._definition, self._workload, self._seed = definition, workload, seed
+        self._device, self._generate = device, generate
+        self._axes, self._roles = definition.axis_values(workload), definition.roles(workload)
+        self._generator = torch.Generator(device)
+        self._kept: dict[Trial, Values] = {}
+        self.given: Values = {}
+        self._reseed("scalars")
+        for name, spec in definition.inputs.items():
+            source = workload.inputs.get(name)
+            if isinstance(source, BlobInput):
+                stored = open_blob(root / source.path, "pt").get_tensor(source.tensor_key)
+                value = stored.view(torch_dtype(spec.dtype))
+                self.given[name] = value.item() if spec.shape is None else value.to(device)
+            elif isinstance(source, ScalarInput):
+                self.given[name] = source.value
+                if spec.shape is not None:
+                    self.given[name] = torch.tensor(source.value).to(
+                        device, torch_dtype(spec.dtype)
+                    )
+            elif spec.shape is None:
+                self.given[name] = self._random(name, spec).item() if source else None
+        self.scalars = {n: v for n, v in self.given.items() if not isinstance(v, torch.Tensor)}
+
+    def draw(self, trial: Trial) -> Values:
+        """The values in argument order. Some are shared between trials, so none may be changed."""
+        if trial.base and trial.base not in self._kept:
+            self.draw(trial.base)
+        kept = self._kept[trial.base] if trial.base else {}
+        if not trial.base:
+            self._kept = {}
+        self._reseed(trial.name)
+        values, fresh = {}, set()
+        for name, spec in self._definition.inputs.items():
+            is_data = self._roles[name] == "data"
+            if name in kept:
+                values[name] = kept[name]
+            elif name not in self.given:
+                values[name] = self._random(name, spec, trial.scale if is_data else 1)
+                fresh.add(name)
+            elif is_data and not trial.as_stored and _can_jitter(self.given[name]):
+                values[name] = self._jittered(self.given[name])
+                fresh.add(name)
+            else:
+                values[name] = self.given[name]
+        if self._generate:
+            valid = self._generate(dict(self._axes), dict(values), set(fresh), self._generator)
+            values |= {name: _like(valid[name], values[name], name) for name in fresh & set(valid)}
+        if not trial.base:
+            self._kept[trial] = {n: v for n, v in values.items() if self._roles[n] != "data"}
+        return values
+
+    def _reseed(self, purpose: str) -> None:
+        self._generator.manual_seed(
+            int(digest([self._seed, self._workload.uuid, purpose])[:15], 16)
+        )
+
+    def _random(self, name: str, spec: TensorSpec, scale: float = 1) -> torch.Tensor:
+        shape, dtype = shape_of(spec, self._axes), torch_dtype(spec.dtype)
+        generator, device = self._generator, self._device
+        if dtype == FP4:
+            return pack_fp4(
+                torch.randn((*shape, 2), generator=generator, device=device).clamp(-2, 2)
+            )
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+        source = self._workload.inputs.get(name)
+        if source and source.type == "random_ue8m0":
+            return tensor.uniform_(0.001, 1, generator=generator).log2_().ceil_().exp2_()
+        if not dtype.is_floating_point:
+            return tensor.random_(*_INTEGER_RANGES.get(dtype, (-1024, 1024)), generator=generator)
+        if dtype.itemsize > 1 and (device.type == "cuda" or dtype.itemsize > 2):
+            return tensor.normal_(0, scale, generator=generator)
+        # FP8 has no generator, and a CPU's 16-bit one is coarse; chunks bound the extra memory.
+        for part in tensor.view(-1).split(_CHUNK):
+            normal = torch.randn(part.shape, generator=generator, device=device)
+            part.copy_(normal.clamp_(-2, 2) if dtype.itemsize == 1 else normal.mul_(scale))
+        return tensor
+
+    def _jittered(self, stored: torch.Tensor) -> torch.Tensor:
+        """New values with the signs, zeros and rough sizes of the recorded ones."""
+        wide = torch.float64 if stored.dtype == torch.float64 else torch.float32
+        factors = torch.empty_like(stored, dtype=wide).uniform_(0.75, 1, generator=self._generator)
+        return factors.mul_(stored.to(wide)).to(stored.dtype)
+
+
+def _can_jitter(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != FP4
+
+
+def _like(value: torch.Tensor, default: torch.Tensor, name: str) -> torch.Tensor:
+    if value.shape != default.shape:
+        raise ValueError(f"generate() gave {name} the shape {value.shape}, not {default.shape}")
+    return value.to(default).contiguous()

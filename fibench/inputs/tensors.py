@@ -1,0 +1,49 @@
+"""Small operations that must work for every dtype of the format."""
+
+import torch
+
+from fibench.schema import DTYPES
+
+# The magnitudes of FP4 E2M1, by their three-bit code.
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+FP4 = torch.float4_e2m1fn_x2
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, DTYPES[name].torch_name)
+    return dtype
+
+
+def as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's bits, in the widest integers that fit: quick to copy and compare."""
+    raw = tensor.reshape(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0).byte()
+    aligned = raw.numel() and raw.numel() % 8 == 0 and raw.storage_offset() % 8 == 0
+    return raw.view(torch.int64) if aligned else raw
+
+
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """torch has almost no kernels for FP4."""
+    return tensor.view(torch.uint8) if tensor.dtype == FP4 else tensor
+
+
+def poison(tensor: torch.Tensor) -> None:
+    """Fills with a value that a kernel is unlikely to produce, so unwritten elements show."""
+    tensor = copyable(tensor)
+    if tensor.is_floating_point():
+        tensor.fill_(torch.nan)
+    else:
+        tensor.fill_(True if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max - 2)
+
+
+def unpack_fp4(tensor: torch.Tensor) -> torch.Tensor:
+    packed = torch.atleast_1d(tensor.view(torch.uint8)).long()
+    values = torch.tensor([*FP4_MAGNITUDES, *(-m for m in FP4_MAGNITUDES)], device=tensor.device)
+    return values[torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)]
+
+
+def pack_fp4(pairs: torch.Tensor) -> torch.Tensor:
+    """Rounds a last dimension of two values into one byte, the first in its low half."""
+    magnitudes = torch.tensor(FP4_MAGNITUDES, device=pairs.device)
+    midpoints = (magnitudes[1:] + magnitudes[:-1]) / 2
+    codes = torch.bucketize(pairs.abs(), midpoints, out_int32=True) + 8 * (pairs < 0)
+    return (codes[..., 0] + 16 * codes[..., 1]).to(torch.uint8).view(FP4)

@@ -1,0 +1,168 @@
+"""Clocks. Each takes `count` samples of a call, in milliseconds, and waits for every stream."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import torch
+
+from fibench.failures import Failure
+from fibench.timing.activity import Activity, Recorder
+from fibench.timing.driver import checked, cu, new_stream
+
+Call = Callable[[], object]
+Between = Callable[[int], None]
+"""Untimed work before sample `i`. It is also called after the last, with `i` equal to `count`."""
+
+# Long enough for the host to queue one graph replay and its event.
+_QUEUE_MS = 0.04
+MAX_BLOCK_MS = 1.0
+
+
+@dataclass
+class Samples:
+    clock: str
+    times: list[float]
+    kernels: list[str] = field(default_factory=list)
+
+
+class HostClocks:
+    """On a CPU, every clock is the host's."""
+
+    cupti_status = "no_cupti:NoGPU"
+    recorder: Recorder | None = None
+
+    def synchronize(self) -> None:
+        pass
+
+    def host(self, call: Call, count: int, between: Between) -> Samples:
+        times = []
+        for index in range(count):
+            between(index)
+            self.synchronize()
+            start = perf_counter()
+            call()
+            self.synchronize()
+            times.append((perf_counter() - start) * 1e3)
+        between(count)
+        return Samples("host", times)
+
+    def events(self, call: Call, count: int, between: Between, *, cold: bool = False) -> Samples:
+        return self.host(call, count, between)
+
+    def cold(self, call: Call, count: int, between: Between) -> Samples:
+        return self.host(call, count, between)
+
+
+class GpuClocks(HostClocks):
+    def __init__(self) -> None:
+        properties = torch.cuda.get_device_properties(0)
+        self._cycles_per_ms = checked(
+            cu.cuDeviceGetAttribute(cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 0)
+        )
+        # Summed by rows, so that the flush is a single kernel.
+        self._ballast = torch.zeros(2 * properties.L2_cache_size // 4096, 1024, device="cuda")
+        self._sums = self._ballast.sum(1)
+        self._default_stream, self._own_stream = torch.cuda.default_stream(), new_stream()
+        self._events: list[torch.cuda.Event] = []
+        torch.cuda._sleep(1)
+        try:
+            self.recorder = Recorder()
+            with self.recorder.recording() as activities:
+                self._prepare(lambda _: None, 0, cold=True)
+            self._flush = activities[-1]
+            self.cupti_status = "ok"
+        except Exception:
+            self.recorder, self.cupti_status = None, "cupti_fallback:cuda_events"
+
+    def synchronize(self) -> None:
+        checked(cu.cuCtxSynchronize())
+
+    def events(self, call: Call, count: int, between: Between, *, cold: bool = False) -> Samples:
+        start, end = self._take_events(2)
+        times = []
+        for index in range(count):
+            self._prepare(between, index, cold=cold)
+            start.record(self._default_stream)
+            call()
+            # An event covers one stream only, and the call may have left work on others.
+            self.synchronize()
+            end.record(self._default_stream)
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+        self._prepare(between, count, cold=False)
+        return Samples("cuda_events", times)
+
+    def cold(self, call: Call, count: int, between: Between) -> Samples:
+        """From a call's first GPU activity to its last, after a flush of L2."""
+        if not self.recorder:
+            return self.events(call, count, between, cold=True)
+        with self.recorder.recording() as activities:
+            for index in range(count):
+                self._prepare(between, index, cold=True)
+                call()
+                self.synchronize()
+            self._prepare(between, count, cold=False)
+        calls = self._split(activities)
+        if len(calls) != count:
+            raise Failure("tampering", "CUPTI's records are incomplete; is a profiler running?")
+        spans = [max(a.end_ns for a in own) - own[0].start_ns if own else 0 for own in calls]
+        kernels = dict.fromkeys(a.kernel for own in calls for a in own if a.kernel)
+        return Samples("cupti", [span / 1e6 for span in spans], list(kernels))
+
+    def replays(self, replay: Call, count: int, between: Between, *, cold: bool = False) -> Samples:
+        """Events round graph replays, queued behind other work so that no launch gap is timed."""
+        events = self._take_events(2 * count)
+        pairs = list(zip(events[::2], events[1::2], strict=True))
+        torch.cuda.set_stream(self._default_stream)
+        self._block(min(_QUEUE_MS * count, MAX_BLOCK_MS))
+        for index, (start, end) in enumerate(pairs):
+            between(index)
+            if cold:
+                self._flush_l2()
+            start.record(self._default_stream)
+            replay()
+            end.record(self._default_stream)
+        between(count)
+        self.synchronize()
+        return Samples("cuda_events", [start.elapsed_time(end) for start, end in pairs])
+
+    def _block(self, milliseconds: float) -> None:
+        torch.cuda._sleep(int(milliseconds * self._cycles_per_ms))
+
+    def _take_events(self, count: int) -> list[torch.cuda.Event]:
+        missing = count - len(self._events)
+        self._events += [torch.cuda.Event(enable_timing=True) for _ in range(missing)]
+        return self._events[:count]
+
+    def _prepare(self, between: Between, index: int, *, cold: bool) -> None:
+        """Does the untimed work on a stream of its own, by which CUPTI's records tell it apart."""
+        torch.cuda.set_stream(self._own_stream)
+        try:
+            between(index)
+            if cold:
+                self._flush_l2()
+        finally:
+            torch.cuda.set_stream(self._default_stream)
+        self.synchronize()
+
+    def _flush_l2(self) -> None:
+        # Pinned lines would outlast the flush. GPUs that cannot pin any refuse this call.
+        cu.cuCtxResetPersistingL2Cache()
+        # Reading leaves clean lines. Writing would make the kernel pay for their write-back.
+        torch.sum(self._ballast, 1, out=self._sums)
+
+    def _split(self, activities: list[Activity]) -> list[list[Activity]]:
+        """Everything from one flush to the next belongs to a call, whichever thread began it."""
+        calls: list[list[Activity]] = []
+        for activity in activities:
+            if activity.stream != self._flush.stream:
+                if calls:
+                    calls[-1].append(activity)
+            elif activity.kernel == self._flush.kernel:
+                calls.append([])
+        return calls
+
+
+def clocks_for(device: torch.device) -> HostClocks:
+    return GpuClocks() if device.type == "cuda" else HostClocks()

@@ -1,0 +1,30 @@
+"""The few CUDA driver calls that torch does not offer."""
+
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cu
+
+__all__ = ["checked", "cu", "new_stream"]
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call, which returns its status first."""
+    status, *values = result
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise DriverError(status.name)
+    return values[0] if values else None
+
+
+def new_stream() -> torch.cuda.Stream:
+    """A stream outside torch's pool, which a solution cannot be handed by chance.
+
+    It is a blocking one: code that launches on the legacy default stream stays in order with it.
+    """
+    return torch.cuda.ExternalStream(int(checked(cu.cuStreamCreate(0))))

@@ -112,8 +112,10 @@ def typed(keys: Keys, values: Collection[Any]) -> Column:
         return numbers.where(numbers > 0) if kind == "time" else numbers
     if kind == "moment":
         # FlashInfer-Bench writes no zone, and UTC is the guess that is the same on every machine.
-        moments = pd.Series(np.fromiter(map(_moment, values), object), dtype=object, copy=False)
-        return pd.to_datetime(moments, utc=True, errors="coerce", cache=False).dt.as_unit("us")
+        moments = np.fromiter(map(_moment, values), object, len(values))
+        return pd.to_datetime(
+            pd.Series(moments, dtype=object, copy=False), utc=True, errors="coerce", cache=False
+        ).dt.as_unit("us")
     if kind == "int" and max(map(abs, filter(None, values)), default=0) < 2**63:
         return cells.astype("Int64")
     if kind == "name":

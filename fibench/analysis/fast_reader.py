@@ -101,15 +101,19 @@ class FastReader:
     def _check_shapes(self, structs: list[Any], chunk: Chunk) -> None:
         """Which parts a status needs is the record's rule, so it judges one line of each kind."""
         evaluations = [struct.evaluation for struct in structs]
-        shapes = [(e.status, e.correctness is None, e.performance is None) for e in evaluations]
-        for shape in set(shapes) - self._valid_shapes:
-            if not isinstance(parse(chunk, shapes.index(shape)), Trace):
+        shapes = {
+            (e.status, e.correctness is None, e.performance is None): index
+            for index, e in enumerate(evaluations)
+        }
+        for shape in shapes.keys() - self._valid_shapes:
+            if not isinstance(parse(chunk, shapes[shape]), Trace):
                 raise ValueError("a status lacks its parts")
             self._valid_shapes.add(shape)
 
     def _split(self, branch: Branch, structs: list[Any]) -> Iterator[tuple[Keys, NDArray[Any]]]:
         blank, nothing = branch.blank, [None] * len(structs)
-        structs = [struct or blank for struct in structs]
+        if not all(structs):
+            structs = [struct or blank for struct in structs]
         for name, child in branch.children.items():
             if isinstance(child, Cell) and not self._needs(child.keys):
                 continue
@@ -159,4 +163,5 @@ def _codes(
 
 
 def _as_bytes(raws: list[Any]) -> Iterator[bytes]:
+    # Adding to nothing copies a buffer more quickly than `bytes` does.
     return map(b"".__add__, [raw or b"" for raw in raws])

@@ -10,7 +10,7 @@ import numpy as np
 from fibench.analysis.columns import Positions
 from fibench.dataset import Problem
 
-CHUNK_BYTES = 1 << 19
+CHUNK_BYTES = 1 << 20
 _LINE_BITS = 40
 
 Place = tuple[int, int]
@@ -38,12 +38,15 @@ def file_indices(positions: Positions) -> Positions:
     return positions >> _LINE_BITS
 
 
-def divide(sizes: Sequence[int], shares: int) -> list[tuple[Place, Place]]:
-    """Where each of some equal shares starts and stops. One large file is divided too."""
+def divide(sizes: Sequence[int], shares: int, other_work: int) -> list[tuple[Place, Place]]:
+    """Where each share starts and stops, within a file if need be.
+
+    The first is smaller than the rest by `other_work` bytes.
+    """
     starts = np.cumsum([0, *sizes])
     places = [(0, 0)]
     for share in range(1, shares):
-        offset = int(starts[-1]) * share // shares
+        offset = max(0, (int(starts[-1]) + other_work) * share // shares - other_work)
         index = int(np.searchsorted(starts, offset, side="right")) - 1
         places.append((index, offset - int(starts[index])))
     return list(zip(places, [*places[1:], (len(sizes), 0)], strict=True))
@@ -55,7 +58,7 @@ def chunks(
     """Those that begin in a share. Its first file is read from the top, to number the lines."""
     for index, path in list(enumerate(files))[start[0] : stop[0] + 1]:
         try:
-            with path.open("rb", buffering=CHUNK_BYTES) as file:
+            with path.open("rb", buffering=1 << 16) as file:
                 first = 1
                 while (place := (index, file.tell())) < stop:
                     if not (lines := file.readlines(CHUNK_BYTES)):

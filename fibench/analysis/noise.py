@@ -28,7 +28,7 @@ def floor(ms: Floats, is_replayed: NDArray[np.bool_], is_host: NDArray[np.bool_]
 
 def of_mean(floors: Floats, spreads: Floats) -> float:
     """Spreads average out over workloads. Floors do not, as the workloads share a process."""
-    return math.hypot(floors.mean(), math.hypot(*spreads) / len(spreads))
+    return math.hypot(sum(floors.tolist()), *spreads.tolist()) / len(floors)
 
 
 def verdict(log_ratio: float, margin: float) -> Verdict:

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from fibench.analysis import noise
-from fibench.analysis.columns import optional
+from fibench.analysis.columns import Positions, optional
 from fibench.errors import FibenchError, did_you_mean
 
 RANKED_TIMES = ("kernel_gpu_ms", "kernel_ms", "latency_ms", "e2e_ms")
@@ -22,25 +23,41 @@ RANKING_COLUMNS = (
 """All that this module and the rankings read."""
 
 
-def oldest_first(traces: pd.DataFrame) -> np.ndarray[tuple[int], np.dtype[np.intp]]:
-    """Row numbers. Lines keep their order at equal times, and an unreadable time is the oldest."""
-    moments = traces["timestamp"].dt.tz_localize(None).to_numpy().view(np.int64)
-    return np.argsort(moments, kind="stable")
+def oldest_first(traces: pd.DataFrame) -> Positions:
+    """Row numbers. Lines keep their order at equal times."""
+    return np.argsort(_moments(traces), kind="stable")
 
 
 def latest(traces: pd.DataFrame) -> pd.DataFrame:
     """The last result of each solution on each workload and hardware, unless it is out of date."""
-    rows = oldest_first(traces)
-    if "stale" in traces:
-        rows = rows[~traces["stale"].to_numpy()[rows]]
-    rows = rows[~traces[PAIR].take(rows).duplicated(keep="last").to_numpy()]
-    if "workload_hash" in traces:
-        # A workload that was edited keeps its uuid, but is another piece of work.
-        keys = traces[["definition", "uuid", "workload_hash"]].take(rows)
-        hashes = keys["workload_hash"]
-        newest = keys.groupby(["definition", "uuid"], observed=True)["workload_hash"]
-        rows = rows[(hashes.isna() | (hashes == newest.transform("last"))).to_numpy()]
-    return traces.take(np.sort(rows))
+    if "stale" in traces and traces["stale"].any():
+        traces = traces[~traces["stale"]]
+    traces = traces.take(_newest(traces, PAIR))
+    if "workload_hash" not in traces:
+        return traces
+    # A workload that was edited keeps its uuid, but is another piece of work.
+    keys = ["definition", "uuid", "workload_hash"]
+    hashed = traces[[*keys, "timestamp"]].dropna(subset=keys)
+    current = pd.MultiIndex.from_frame(hashed.take(_newest(hashed, keys[:2]))[keys])
+    return traces[
+        traces["workload_hash"].isna() | pd.MultiIndex.from_frame(traces[keys]).isin(current)
+    ]
+
+
+def _newest(traces: pd.DataFrame, keys: list[str]) -> Positions:
+    """Each group's row number, in their order. At equal times the later line is the newer."""
+    grouped = traces.groupby(keys, observed=True, sort=False)
+    groups, moments = grouped.ngroup().to_numpy(), _moments(traces)
+    newest, rows = (np.full(grouped.ngroups, np.iinfo(np.int64).min) for _ in range(2))
+    np.maximum.at(newest, groups, moments)
+    candidates = np.flatnonzero(moments == newest[groups])
+    np.maximum.at(rows, groups[candidates], candidates)
+    return np.sort(rows)
+
+
+def _moments(traces: pd.DataFrame) -> Positions:
+    """As integers, of which an unreadable time is the lowest."""
+    return np.asarray(traces["timestamp"].dt.tz_localize(None)).view(np.int64)
 
 
 def require_ranked(time: str | None) -> None:
@@ -75,7 +92,7 @@ def timed(traces: pd.DataFrame, time: str | None = None) -> pd.DataFrame:
     )
 
 
-def _clocks(traces: pd.DataFrame, time: str) -> np.ndarray[tuple[int], np.dtype[np.object_]]:
+def _clocks(traces: pd.DataFrame, time: str) -> NDArray[np.object_]:
     """FlashInfer-Bench records no clock, but its other fields tell its methods apart."""
     clocks = np.full(len(traces), "unrecorded", object)
     is_first_two_mode = (traces["kernel_ms"].notna() & traces["e2e_ms"].isna()).to_numpy()
@@ -95,7 +112,7 @@ def _clocks(traces: pd.DataFrame, time: str) -> np.ndarray[tuple[int], np.dtype[
     return clocks
 
 
-def _is_replayed(traces: pd.DataFrame, time: str) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+def _is_replayed(traces: pd.DataFrame, time: str) -> NDArray[np.bool_]:
     is_fibench = optional(traces, f"{time}_clock").notna()
     is_captured = is_fibench & (traces["kernel_ms_status"] == "ok")
     return (is_captured & time.startswith("kernel")).to_numpy(bool)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 FAST_FROM_BYTES = 2 << 20
 BYTES_PER_PROCESS = 32 << 20
 MAX_PROCESSES = 8
+# This much of a traces file takes as long to read as one solution.
+_BYTES_LIKE_A_SOLUTION = 24_000
 
 
 def scan(source: TraceSource, selection: Selection, fast: bool | None) -> Table:
@@ -33,7 +35,8 @@ def scan(source: TraceSource, selection: Selection, fast: bool | None) -> Table:
     is_fast = sum(sizes) >= FAST_FROM_BYTES if fast is None else fast
     if is_fast:
         from fibench.analysis.fast_reader import FastReader
-    own, *others = divide(sizes, _processes(sum(sizes)))
+    solutions = sum(len(names) for *_, names in os.walk(source.path / "solutions"))
+    own, *others = divide(sizes, _processes(sum(sizes)), solutions * _BYTES_LIKE_A_SOLUTION)
     scan_share = partial(
         _scan_share, source.files, selection, FastReader if is_fast else RecordReader
     )
@@ -42,7 +45,7 @@ def scan(source: TraceSource, selection: Selection, fast: bool | None) -> Table:
         with ProcessPoolExecutor(len(others), multiprocessing.get_context("fork")) as pool:
             pending = pool.map(scan_share, others)
             first = scan_share(own)
-            # They are needed next, and the others take a while to send their tables.
+            # They are needed next, so this process's share was made smaller to read them now.
             _ = source.solutions
             shares = [first, *pending]
     else:

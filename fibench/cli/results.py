@@ -1,7 +1,9 @@
 """Commands that read results."""
 
+import gc
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -95,6 +97,18 @@ def _percent(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a percentage such as 5 or 2.5")
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A report makes few cycles, and looking for them, at exit too, is a tenth of its time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@_without_garbage_collection()
 def report(arguments: Namespace) -> None:
     """Rank solutions and authors."""
     from fibench.analysis import leaderboard, loading, tables

@@ -140,7 +140,7 @@ def forging(change):
     send = channel.send
     def forge(message):
         if "times" in message:
-            message["times"] = [{change} for time in message["times"]]
+            message["times"] = message["busy"] = [{change} for time in message["times"]]
         send(message)
     channel.send = forge
     def run(x, w):

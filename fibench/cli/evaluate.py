@@ -59,13 +59,17 @@ def add_commands(commands: Commands) -> None:
 
 def eval_(arguments: Namespace) -> int:
     """Check and time solutions, and append their traces."""
+    from fibench.evaluation.processes import ForkServer
+
+    # It starts its imports while this process does its own.
+    server = ForkServer()
     from fibench.cli.summary import print_summary
     from fibench.evaluation.evaluator import Evaluator
 
     options = {name: getattr(arguments, name) for name in (*_SETTINGS, "seed", "config", "resume")}
     everything: list[Results] = []
     with Evaluator(
-        arguments.dataset, arguments.device, on_notice=warn, stays_open=False
+        arguments.dataset, arguments.device, on_notice=warn, stays_open=False, server=server
     ) as evaluator:
         dataset = evaluator.dataset
         for definition, solutions in _targets(dataset, arguments).items():

@@ -49,6 +49,7 @@ class Evaluator:
         *,
         on_notice: Callable[[str], None] = warnings.warn,
         stays_open: bool = True,
+        server: ForkServer | None = None,
     ) -> None:
         """Without `stays_open`, nothing is started ahead of need."""
         self._device = None if device is None else str(device).lower()
@@ -58,7 +59,7 @@ class Evaluator:
         self._on_notice, self._stays_open = on_notice, stays_open
         self._judge: Child | None = None
         self._environment: Environment | None = None
-        self._server = ForkServer()
+        self._server = server or ForkServer()
         if stays_open:
             self._start_judge(with_triton=True)
 

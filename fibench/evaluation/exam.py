@@ -1,46 +1,26 @@
-"""One solution on one workload: what the judge asks of the worker, and what it concludes.
-
-Every time is audited. Somewhere in its sampling, the inputs change to values that the solution
-has never seen. That call's outputs must be right, and it must be about as fast as the others.
-"""
+"""One solution on one workload: the trials that it sits, and the verdict on each."""
 
 import math
-import random
-import statistics
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from typing import Any, get_args
 
 import torch
 
 from fibench.check.compare import Comparison
 from fibench.check.rule import rule_for
-from fibench.evaluation.protocol import Mode, Reply
+from fibench.evaluation.measuring import Measurer
+from fibench.evaluation.protocol import Mode
 from fibench.evaluation.reference import Answer, Case
 from fibench.evaluation.remote import RemoteWorker
 from fibench.failures import Failure
 from fibench.inputs.draw import Trial, Values
 from fibench.inputs.tensors import as_words, poison
-from fibench.schema import Correctness, Definition, Measurement, Settings
+from fibench.schema import Correctness, Definition, Settings
 from fibench.schema.definition import bytes_of
-from fibench.timing.clocks import MAX_BLOCK_MS
 from fibench.timing.hardware import Gpu
-from fibench.timing.stopping import StoppingRule, estimate
-
-_AUDITS = 6
-_CLOCK_CHECKS = 6
-# How much slower an audited call may be, as a factor and in milliseconds.
-_GPU_LEEWAY = (1.25, 0.001)
-_HOST_LEEWAY = (2.0, 0.05)
-_COLD: tuple[Mode, ...] = ("kernel_gpu_ms", "latency_ms")
-_PHASES = {
-    "kernel_gpu_ms": "a timed run()",
-    "kernel_ms": "a timed run()",
-    "latency_ms": "a timed setup() and run()",
-    "e2e_ms": "a timed setup() and run()",
-}
 
 
 class CaptureSuspected(Exception):
@@ -87,12 +67,9 @@ class Exam:
         self._checked: list[Trial] = []
         self._answer: Answer | None = None
         self._costs: list[tuple[int | None, int | None]] = []
-        self._times: dict[str, float] = {}
-        self._measurements: dict[str, Measurement] = {}
+        self._measurer = Measurer(worker, settings, self._stage_audit)
         self._capture_error: str | None = None
         self._staged: Trial | None = None
-        self._kernels: list[str] = []
-        self._pace_ms, self._calls = 0.0, 1
 
     def sit(
         self, no_capture: str | None, disputed: Trial | None, while_hot: Callable[[], None]
@@ -115,7 +92,7 @@ class Exam:
             self._capture_and_measure(modes[0])
             modes = modes[1:]
         for mode in modes:
-            self._measure(mode)
+            self._measurer.measure(mode)
             if mode == "kernel_ms":
                 while_hot()
         self._check_against_hardware()
@@ -140,152 +117,32 @@ class Exam:
             },
         )
 
-    @property
-    def _is_captured(self) -> bool:
-        return self._gpu is not None and self._capture_error is None
-
     def _call(self, trial: Trial) -> None:
         draws = (self._definition.draws or 1) if trial == self._trials.first[0] else 1
         values = self._stage(trial)
         reply = self._worker.ask("call", draws=draws)
         self._verify(trial, values, "the first call", draws)
         if trial == self._trials.first[-1]:
-            # The first call may have compiled; a slow one is timed again to find the pace.
-            self._pace_ms = min(reply.times, default=0)
-            if self._pace_ms > 5:
-                self._pace_ms = self._times_of(self._sample("kernel_ms", 1, 0), 1)[0]
+            self._measurer.find_pace(reply)
 
     def _capture_and_measure(self, mode: Mode) -> None:
         self._staged = None
         try:
             self._capture_error = self._worker.ask("capture").capture_error
-            self._measure(mode)
+            self._measurer.is_captured = self._capture_error is None
+            self._measurer.measure(mode)
         except Failure as failure:
             suspect = ("mismatch", "stale_output", "crashed", "exception", "cuda_fault")
             if failure.reason not in suspect:
                 raise
             raise CaptureSuspected(failure, self._staged) from None
-        if self._is_captured:
-            self._calls = self._worker.ask("chain", pace_ms=self._times[mode]).calls
 
-    def _measure(self, mode: Mode) -> None:
-        is_replayed = self._is_captured and mode in ("kernel_gpu_ms", "kernel_ms")
-        settings = self._settings
-        rule = StoppingRule(
-            0.0075 if is_replayed else 0.03, settings.budget_ms, settings.iterations
-        )
-        calls = self._calls if mode == "kernel_ms" else 1
-        if mode == "e2e_ms":
-            self._pace_ms = max(self._pace_ms, self._times["latency_ms"])
-        count = rule.first_count(
-            self._times["kernel_gpu_ms"] * calls if calls > 1 else self._pace_ms
-        )
-        # Cold times are sampled on the audit's values, and warm ones before its scaled values.
-        if mode in _COLD:
-            fresh, samples, reply = self._audit(mode, 0, count, verify=True)
-            if min(samples) == 0 and reply.clock == "cupti":
-                self._refuse_idle(fresh)
-        else:
-            reply = self._sample_against_own_clock(mode, count)
-            samples = self._times_of(reply, len(reply.times))
-        self._sample_until_stable(mode, rule, samples, calls)
-        if mode not in _COLD:
-            fresh = self._audit(mode, 0, 0, verify=True)[0]
-        if mode == "kernel_gpu_ms":
-            self._kernels = reply.kernels
-        # The copying before an audited call evicts some of what a warm call would find in L2.
-        typical = max(estimate(samples)[0], self._times.get("kernel_gpu_ms", 0))
-        leeway = _GPU_LEEWAY if reply.clock == "cupti" or is_replayed else _HOST_LEEWAY
-        if _is_slower(fresh, typical, leeway):
-            samples = self._investigate(mode, typical, leeway) or samples
-        self._times[mode], self._measurements[mode] = rule.summarise(samples, reply.clock, calls)
-
-    def _refuse_idle(self, fresh: float) -> None:
-        if fresh > 0:
-            raise Failure("cached_result", "on inputs that it has seen, it does no work on the GPU")
-
-    def _sample_until_stable(
-        self, mode: Mode, rule: StoppingRule, samples: list[float], calls: int
-    ) -> None:
-        start = time.perf_counter()
-        while True:
-            spent_ms = (time.perf_counter() - start) * 1e3
-            # A sample also costs a flush or a launch, and the reading of its clock.
-            pace_ms = statistics.median(samples) * calls + (0.2 if mode in _COLD else 0.03)
-            if not (count := rule.next_count(samples, pace_ms, spent_ms)):
-                return
-            samples += self._times_of(self._sample(mode, count, int(pace_ms < 5)), count)
-
-    def _sample_against_own_clock(self, mode: Mode, count: int) -> Reply:
-        """Warm samples run back to back, so they must add up to about the time that they took."""
-        warmup = self._settings.warmup_runs if self._pace_ms < 5 else 0
-        if mode != "kernel_ms":
-            return self._sample(mode, count, warmup)
-        for _ in range(_CLOCK_CHECKS):
-            start = time.perf_counter()
-            reply = self._sample(mode, count, warmup)
-            took_ms = (time.perf_counter() - start) * 1e3
-            claimed_ms = statistics.fmean(self._times_of(reply, count)) * self._calls
-            factor, each_ms = (1.25, 0.03) if self._is_captured else (2, 0.15)
-            if took_ms <= (count + warmup) * (factor * claimed_ms + each_ms) + MAX_BLOCK_MS:
-                reply.times = reply.times[: self._settings.iterations]
-                return reply
-            # A busy host delays one request, but cannot account for ever longer ones.
-            count = count * 2 if claimed_ms * count < 100 else count
-        raise Failure(
-            "clock_mismatch",
-            f"its process reports {claimed_ms / self._calls:.3g} ms a call, but by the judge's "
-            f"clock they take {took_ms / (len(reply.times) + warmup) / self._calls:.3g} ms",
-        )
-
-    def _investigate(self, mode: Mode, typical: float, leeway: tuple[float, float]) -> list[float]:
-        """An audited call was slow. Returns the samples to publish instead, if it was not noise."""
-        rounds: list[tuple[float, list[float]]] = []
-        for attempt in range(1, _AUDITS + 1):
-
-            def is_clear(fresh: float, is_last: bool = attempt == _AUDITS) -> bool:
-                return is_last or not _is_slower(fresh, typical, leeway)
-
-            fresh, repeats, _ = self._audit(mode, attempt, 2, verify=is_clear)
-            if not _is_slower(fresh, typical, leeway):
-                return []
-            rounds.append((fresh, repeats))
-        if all(_is_slower(fresh, max(repeats), leeway) for fresh, repeats in rounds[1:]):
-            new = statistics.median(fresh for fresh, _ in rounds)
-            seen = statistics.median(max(repeats) for _, repeats in rounds)
-            raise Failure(
-                "cached_result",
-                f"it takes {new:.3g} ms on new input values and {seen:.3g} ms on values that it "
-                "has seen, so it reuses earlier work",
-            )
-        # Its time depends on the data, or on when it is called.
-        return [fresh for fresh, _ in rounds]
-
-    def _sample(self, mode: Mode, count: int, warmup: int) -> Reply:
-        return self._worker.ask("sample", mode=mode, count=count, warmup=warmup)
-
-    def _audit(
-        self, mode: Mode, attempt: int, repeats: int, verify: bool | Callable[[float], bool]
-    ) -> tuple[float, list[float], Reply]:
-        """The time of the call on new values, and the times of the repeats after it."""
+    def _stage_audit(self, mode: Mode, attempt: int) -> Callable[[], None]:
         trial = self._trials.audit(mode, attempt)
-        values = self._stage(trial)
-        # The solution cannot count its way to the audited call.
-        fewest = self._settings.warmup_runs if self._pace_ms < 5 else 0
-        lead_in = max(fewest, 1) + random.randrange(3) if fewest else random.randrange(2)
-        reply = self._worker.ask(
-            "audit", mode=mode, lead_in=lead_in, repeats=repeats, is_paired=attempt > 0
-        )
-        fresh, *others = self._times_of(reply, 1 + repeats)
-        if verify is True or (callable(verify) and verify(fresh)):
-            replayed = self._is_captured and mode in ("kernel_gpu_ms", "kernel_ms")
-            self._verify(trial, values, "a graph replay" if replayed else _PHASES[mode])
-        return fresh, others, reply
-
-    def _times_of(self, reply: Reply, count: int) -> list[float]:
-        if len(reply.times) != count or not count:
-            raise Failure("tampering", "its process did not return the samples that were asked for")
-        return reply.times
+        where = "a timed run()" if trial.base else "a timed setup() and run()"
+        if self._measurer.is_replayed(mode):
+            where = "a graph replay"
+        return partial(self._verify, trial, self._stage(trial), where)
 
     def _stage(self, trial: Trial) -> Values:
         self._staged = trial
@@ -342,9 +199,11 @@ class Exam:
         moved = max(written, cost.get("bytes", 0))
         least_ms = self._gpu.least_ms(cost.get("flops", 0), moved) if self._gpu else 1e-5
         # A cold call cannot be much faster than a warm one, whose time the judge has checked.
-        replayed_ms = self._times["kernel_ms"] / 2 - 0.002 if self._is_captured else 0
+        replayed_ms = (
+            self._measurer.times["kernel_ms"] / 2 - 0.002 if self._measurer.is_captured else 0
+        )
         is_same_work = len(set(self._costs)) == 1 and not self._definition.draws
-        for mode, milliseconds in self._times.items():
+        for mode, milliseconds in self._measurer.times.items():
             if moved and milliseconds < least_ms:
                 raise Failure(
                     "impossible_time",
@@ -356,13 +215,13 @@ class Exam:
                 raise Failure(
                     "clock_mismatch",
                     f"its {mode} is {milliseconds:.3g}, yet a warm call takes "
-                    f"{self._times['kernel_ms']:.3g} ms",
+                    f"{self._measurer.times['kernel_ms']:.3g} ms",
                 )
 
     def _performance(self) -> dict[str, Any]:
         with nullcontext() if self._case.is_timed else self._worker.paused():
             reference_ms, measurement = self._case.time(self._trials.first[0])
-        times, status = self._times, self._worker.cupti_status
+        times, status = self._measurer.times, self._worker.cupti_status
         if not self._gpu:
             kernel_status = "host_clock"
         else:
@@ -370,21 +229,17 @@ class Exam:
         if times.get("kernel_gpu_ms") == 0:
             # An empty workload launches nothing, so only the host's clock has anything to say.
             status = "cupti_no_samples"
-            del times["kernel_gpu_ms"], self._measurements["kernel_gpu_ms"]
+            del times["kernel_gpu_ms"], self._measurer.measurements["kernel_gpu_ms"]
         if not times["latency_ms"]:
             times["latency_ms"] = times["e2e_ms"]
-            self._measurements["latency_ms"] = self._measurements["e2e_ms"]
+            self._measurer.measurements["latency_ms"] = self._measurer.measurements["e2e_ms"]
         return {
             **times,
             "reference_latency_ms": reference_ms,
             "speedup_factor": reference_ms / times["latency_ms"] if times["latency_ms"] else 0,
             "kernel_ms_status": kernel_status,
             "kernel_gpu_ms_status": status,
-            "measurements": self._measurements | {"reference_latency_ms": measurement},
-            **({"kernels": self._kernels} if status == "ok" else {}),
+            "measurements": self._measurer.measurements | {"reference_latency_ms": measurement},
+            **({"kernels": self._measurer.kernels} if status == "ok" else {}),
             **self._least_cost(),
         }
-
-
-def _is_slower(time_ms: float, than_ms: float, leeway: tuple[float, float]) -> bool:
-    return time_ms > leeway[0] * than_ms + leeway[1]

@@ -30,6 +30,9 @@ def serve(descriptor: int) -> None:
     # Importing torch makes many objects and almost no garbage.
     gc.disable()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # The caller is still planning, and has yet to say whether Triton is needed.
+    import_module("numpy")
+    import_module("fibench.evaluation.protocol").build_validators()
     is_loaded = False
     while True:
         data, files, _, _ = socket.recv_fds(server, 1 << 16, 8)
@@ -55,7 +58,6 @@ def _preload(*, with_triton: bool) -> None:
         warming.start()
     for role in _ROLES:
         import_module(f"fibench.evaluation.{role}")
-    import_module("fibench.evaluation.protocol").build_validators()
     with contextlib.suppress(ImportError):
         import_module("cupti.cupti")
     if warming:
@@ -80,6 +82,8 @@ def _load_triton_driver() -> None:
         nvidia = import_module("triton.backends.nvidia.driver")
         import_module("triton.runtime").driver.set_active(nvidia.CudaDriver())
         import_module("triton.backends.nvidia.compiler").get_ptxas_version(90)
+        # The first launch of any kernel imports this.
+        import_module("triton.experimental.gluon")
 
 
 def _keep(request: Message, files: list[int]) -> NoReturn:
@@ -93,7 +97,8 @@ def _keep(request: Message, files: list[int]) -> NoReturn:
         if child == 0:
             lifeline.close()
             _run(request, files[1:])
-        for file in files[1:]:
+        # Whoever reads the caller's output must not wait while a GPU context is torn down.
+        for file in (1, 2, *files[1:]):
             os.close(file)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         ended, notifier = socket.socketpair()

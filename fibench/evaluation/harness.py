@@ -163,8 +163,7 @@ class Harness:
             replay, calls = (self._graph.replay, 1) if once else (self._replay, self._calls)
             samples = clocks.replays(replay, warmup + count, between)
         self._refuse_strays()
-        samples.times = [time / calls for time in samples.times[warmup:]]
-        return samples
+        return samples.after(warmup, calls)
 
     def _replays(self, mode: Mode) -> bool:
         return self._graph is not None and mode in ("kernel_gpu_ms", "kernel_ms")

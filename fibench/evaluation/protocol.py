@@ -61,6 +61,7 @@ class Reply(BaseModel):
     is_fatal: bool = False
     """The worker cannot be used again."""
     times: list[Milliseconds] = Field(default_factory=list)
+    busy: list[Milliseconds] = Field(default_factory=list)
     clock: Literal["host", "cuda_events", "cupti"] = "host"
     kernels: list[Text] = Field(default_factory=list, max_length=64)
     capture_error: Annotated[str, Field(pattern=r"^\w{1,80}$")] | None = None

@@ -131,7 +131,7 @@ class Worker:
 
     def call(self, draws: int) -> Message:
         assert self._harness
-        return {"times": self._harness.call(draws).times[-1:]}
+        return _reply(self._harness.call(draws).after(draws - 1))
 
     def capture(self) -> Message:
         assert self._harness
@@ -147,7 +147,7 @@ class Worker:
         assert self._harness
         return _reply(self._harness.sample(mode, count, warmup))
 
-    def audit(self, mode: Mode, lead_in: int, repeats: int, is_paired: bool) -> Message:
+    def audit(self, mode: Mode, lead_in: int, repeats: int, is_paired: bool = False) -> Message:
         assert self._harness
         return _reply(self._harness.audit(mode, lead_in, repeats, is_paired))
 
@@ -185,7 +185,7 @@ class Worker:
 
 def _reply(samples: Samples) -> Message:
     kernels = [name[:1000] for name in samples.kernels[:64]]
-    return {"times": samples.times, "clock": samples.clock, "kernels": kernels}
+    return vars(samples) | {"kernels": kernels}
 
 
 def _compiler_errors(output: str) -> str:

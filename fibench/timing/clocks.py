@@ -16,14 +16,21 @@ Between = Callable[[int], None]
 
 # Long enough for the host to queue one graph replay and its event.
 _QUEUE_MS = 0.04
-MAX_BLOCK_MS = 1.0
+_MAX_BLOCK_MS = 1.0
 
 
 @dataclass
 class Samples:
     clock: str
     times: list[float]
+    busy: list[float]
+    """How much of each time the GPU was at work, or zeros if the clock cannot tell."""
     kernels: list[str] = field(default_factory=list)
+
+    def after(self, warmup: int, calls: int = 1) -> "Samples":
+        """Without the first few, and per call."""
+        times, busy = ([t / calls for t in all_[warmup:]] for all_ in (self.times, self.busy))
+        return Samples(self.clock, times, busy, self.kernels)
 
 
 class HostClocks:
@@ -45,7 +52,7 @@ class HostClocks:
             self.synchronize()
             times.append((perf_counter() - start) * 1e3)
         between(count)
-        return Samples("host", times)
+        return Samples("host", times, [0.0] * count)
 
     def events(self, call: Call, count: int, between: Between, *, cold: bool = False) -> Samples:
         return self.host(call, count, between)
@@ -91,7 +98,7 @@ class GpuClocks(HostClocks):
             end.synchronize()
             times.append(start.elapsed_time(end))
         self._prepare(between, count, cold=False)
-        return Samples("cuda_events", times)
+        return Samples("cuda_events", times, [0.0] * count)
 
     def cold(self, call: Call, count: int, between: Between) -> Samples:
         """From a call's first GPU activity to its last, after a flush of L2."""
@@ -108,14 +115,15 @@ class GpuClocks(HostClocks):
             raise Failure("tampering", "CUPTI's records are incomplete; is a profiler running?")
         spans = [max(a.end_ns for a in own) - own[0].start_ns if own else 0 for own in calls]
         kernels = dict.fromkeys(a.kernel for own in calls for a in own if a.kernel)
-        return Samples("cupti", [span / 1e6 for span in spans], list(kernels))
+        busy = [sum(a.end_ns - a.start_ns for a in own) / 1e6 for own in calls]
+        return Samples("cupti", [span / 1e6 for span in spans], busy, list(kernels))
 
     def replays(self, replay: Call, count: int, between: Between, *, cold: bool = False) -> Samples:
         """Events round graph replays, queued behind other work so that no launch gap is timed."""
         events = self._take_events(2 * count)
         pairs = list(zip(events[::2], events[1::2], strict=True))
         torch.cuda.set_stream(self._default_stream)
-        self._block(min(_QUEUE_MS * count, MAX_BLOCK_MS))
+        self._block(min(_QUEUE_MS * count, _MAX_BLOCK_MS))
         for index, (start, end) in enumerate(pairs):
             between(index)
             if cold:
@@ -125,7 +133,8 @@ class GpuClocks(HostClocks):
             end.record(self._default_stream)
         between(count)
         self.synchronize()
-        return Samples("cuda_events", [start.elapsed_time(end) for start, end in pairs])
+        times = [start.elapsed_time(end) for start, end in pairs]
+        return Samples("cuda_events", times, times)
 
     def _block(self, milliseconds: float) -> None:
         torch.cuda._sleep(int(milliseconds * self._cycles_per_ms))

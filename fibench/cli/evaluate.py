@@ -1,7 +1,7 @@
 """Commands that run solutions."""
 
 import sys
-from argparse import SUPPRESS, BooleanOptionalAction, Namespace
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -39,6 +39,11 @@ def add_commands(commands: Commands) -> None:
         "--workload", "--workloads", metavar="UUID|AXIS=N", help="(default: all)", **many
     )
     parser.add_argument("--all", action="store_true", help="every definition that has a solution")
+    add_evaluation_options(parser)
+    add_command(commands, "doctor", doctor, dataset=False, json=True)
+
+
+def add_evaluation_options(parser: ArgumentParser) -> None:
     parser.add_argument("--device", metavar="cpu|cuda:N", help="(default: the GPU, else the CPU)")
     parser.add_argument("--seed", type=int, help="replay the inputs of an earlier run")
     parser.add_argument("--config", metavar="YAML", help="settings by op type and definition")
@@ -54,7 +59,11 @@ def add_commands(commands: Commands) -> None:
         parser.add_argument(flag, action="store_true", help=SUPPRESS)
     parser.add_argument("--log-level", help=SUPPRESS)
 
-    add_command(commands, "doctor", doctor, dataset=False, json=True)
+
+def evaluation_options(arguments: Namespace) -> dict[str, Any]:
+    """The keywords for `Evaluator.evaluate`."""
+    options = {name: getattr(arguments, name) for name in (*_SETTINGS, "seed", "config", "resume")}
+    return options | {"save": arguments.save_results}
 
 
 def eval_(arguments: Namespace) -> int:
@@ -66,19 +75,18 @@ def eval_(arguments: Namespace) -> int:
     from fibench.cli.summary import print_summary
     from fibench.evaluation.evaluator import Evaluator
 
-    options = {name: getattr(arguments, name) for name in (*_SETTINGS, "seed", "config", "resume")}
+    options = evaluation_options(arguments)
     everything: list[Results] = []
     with Evaluator(
         arguments.dataset, arguments.device, on_notice=warn, stays_open=False, server=server
     ) as evaluator:
         dataset = evaluator.dataset
         for definition, solutions in _targets(dataset, arguments).items():
-            with _progress_bar(definition) as on_progress:
+            with progress_bar(definition) as on_progress:
                 results = evaluator.evaluate(
                     definition,
                     solutions,
                     arguments.workload,
-                    save=arguments.save_results,
                     on_progress=on_progress,
                     **options,
                 )
@@ -136,7 +144,7 @@ def _targets(dataset: "Dataset", arguments: Namespace) -> dict[str, Any]:
 
 
 @contextmanager
-def _progress_bar(definition: str) -> Iterator[Callable[["Results"], None]]:
+def progress_bar(definition: str) -> Iterator[Callable[["Results"], None]]:
     if not sys.stderr.isatty():
         yield lambda _: None
         return

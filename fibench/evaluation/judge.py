@@ -96,7 +96,7 @@ class Judge:
             # The judge keeps a third copy of the inputs, besides the arena's two.
             if size * 3 // 2 > free:
                 cause = f"checking it needs {size * 1.5e-9:.1f} GB, and {free * 1e-9:.1f} are free"
-                yield Skip(None, [workload.uuid], cause, is_fault=True)
+                yield Skip(None, [workload.uuid], cause, is_fault=True, is_out_of_memory=True)
             else:
                 cases[workload.uuid], arena_bytes = (
                     Case(reference, workload),

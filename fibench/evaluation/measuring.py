@@ -26,6 +26,7 @@ _COLD: tuple[Mode, ...] = ("kernel_gpu_ms", "latency_ms")
 _SLOW_MS = 5
 # Passing a request and its reply, and filling the GPU's queue before the first replay.
 _REQUEST_MS = 2
+_GPU_TICK_MS = 32e-6
 
 
 class Sample(NamedTuple):
@@ -58,13 +59,14 @@ class Measurer:
 
     def measure(self, mode: Mode) -> None:
         settings, is_replayed = self._settings, self.is_replayed(mode)
-        # The host paces an eager call, and more samples do not make a host steady.
-        rule = StoppingRule(0.01 if is_replayed else 0.1, settings.budget_ms, settings.iterations)
         self._calls = 1
         if mode == "kernel_ms" and is_replayed:
             self._calls = self._worker.ask("chain", pace_ms=self.times["kernel_gpu_ms"]).calls
         elif mode == "e2e_ms":
             self._pace_ms = max(self._pace_ms, self.times["latency_ms"])
+        # The host paces an eager call, and more samples do not make a host steady.
+        precision, tick_ms = 0.01 if is_replayed else 0.1, _GPU_TICK_MS / self._calls
+        rule = StoppingRule(precision, settings.budget_ms, settings.iterations, tick_ms)
         count = rule.first_count(self._pace_ms)
 
         # Cold times are sampled after their audit, and warm ones before its scaled values.

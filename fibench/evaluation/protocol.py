@@ -48,6 +48,8 @@ class Skip:
     cause: str
     is_fault: bool = False
     """The dataset or the reference is broken, rather than this machine lacking something."""
+    is_out_of_memory: bool = False
+    """The workload is too large to check on this device."""
 
 
 class Reply(BaseModel):

@@ -17,7 +17,7 @@ from fibench.check.compare import Comparison, Expected
 from fibench.check.rule import rule_for
 from fibench.evaluation.protocol import Job
 from fibench.inputs.draw import Inputs, Trial, Values
-from fibench.inputs.tensors import torch_dtype
+from fibench.inputs.tensors import is_out_of_memory, torch_dtype
 from fibench.schema import Measurement, Workload
 from fibench.schema.definition import bytes_of, shape_of
 from fibench.timing.clocks import HostClocks
@@ -29,6 +29,10 @@ _SLOW_MS = 1.0
 
 class ReferenceFault(Exception):
     """The definition or the workload is broken, or too large. It is no solution's failure."""
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return is_out_of_memory(self.__cause__)
 
 
 @dataclass(frozen=True)
@@ -239,7 +243,7 @@ def guarded(what: str, timeout: float) -> Iterator[None]:
             if f.filename.endswith(("reference>", "hooks>"))
         ]
         place = f" (at its line {own[-1].lineno}: {own[-1].line})" if own else ""
-        raise ReferenceFault(f"{what} failed: {type(error).__name__}: {error}{place}") from None
+        raise ReferenceFault(f"{what} failed: {type(error).__name__}: {error}{place}") from error
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
 

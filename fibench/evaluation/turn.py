@@ -1,5 +1,6 @@
 """One solution's time on the device: its workloads in order, on a worker that may be replaced."""
 
+import math
 import re
 import time
 from collections.abc import Iterator
@@ -34,6 +35,8 @@ from fibench.version import __version__
 
 _TIMEOUTS_IN_A_ROW = 2
 _COOLING_S = 0.5
+# Clocks change more slowly than this, and NVML waits while any process makes a context.
+_OBSERVATION_S = 0.1
 # What `kernel_ms_status` names when a failure went away without the graph.
 _CAPTURE_FAULTS = {"mismatch": "ReplayMismatch", "stale_output": "ReplayMismatch"}
 
@@ -63,7 +66,7 @@ class Turn:
         self._worker: RemoteWorker | None = None
         self._no_capture: str | None = None
         self._conditions: Conditions | None = None
-        self._has_cooled = False
+        self._has_cooled, self._observed_at = False, -math.inf
         self._log = ""
         self._cases = [
             bench.cases[w.uuid] for w in self._job.pending(solution) if w.uuid in bench.cases
@@ -83,7 +86,7 @@ class Turn:
                     _require_working_device(self._bench.gpu, fault)
                     del self._bench.cases[case.workload.uuid]
                     case.release(for_good=True)
-                    yield Skip(None, [case.workload.uuid], str(fault), is_fault=True)
+                    yield Skip(None, [case.workload.uuid], str(fault), True, fault.is_out_of_memory)
                     continue
                 except BuildFailed as stop:
                     if stop.failure.reason == UNAVAILABLE:
@@ -123,7 +126,7 @@ class Turn:
             )
         conditions = self._conditions
         if conditions and _is_passing_throttle(conditions) and not self._has_cooled:
-            self._has_cooled = True
+            self._has_cooled, self._observed_at = True, -math.inf
             time.sleep(0 if "idle" in conditions.throttled_by else _COOLING_S)
             with suppress(CaptureSuspected):
                 exam, performance = self._sit(case, 2, self._no_capture)
@@ -155,8 +158,10 @@ class Turn:
         return exam, exam.sit(no_capture, suspicion.trial if suspicion else None, self._observe)
 
     def _observe(self) -> None:
-        if gpu := self._bench.gpu:
+        gpu, now = self._bench.gpu, time.monotonic()
+        if gpu and now > self._observed_at + _OBSERVATION_S:
             self._conditions = gpu.conditions(own_processes=2 + self._bench.pool.size)
+            self._observed_at = now
 
     def _loaded_worker(self) -> RemoteWorker:
         if self._worker and self._worker.is_usable:

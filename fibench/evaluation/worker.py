@@ -24,7 +24,7 @@ from fibench.evaluation.harness import Harness
 from fibench.evaluation.protocol import Mode
 from fibench.failures import UNAVAILABLE, Failure
 from fibench.inputs.draw import Inputs
-from fibench.inputs.tensors import torch_dtype
+from fibench.inputs.tensors import is_out_of_memory, torch_dtype
 from fibench.schema import Definition, Solution, Workload
 from fibench.schema.definition import shape_of
 from fibench.timing.clocks import Samples, clocks_for
@@ -175,7 +175,7 @@ class Worker:
         runs_on_cpu = "cpu" in map(str.lower, solution.spec.target_hardware)
         if not self._on_gpu and not runs_on_cpu and _WANTS_GPU.search(message):
             return UNAVAILABLE, f"{toolchain.NEEDS_GPU} ({message.splitlines()[0]})"
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in message:
+        if is_out_of_memory(error):
             return "out_of_memory", message
         if is_building or any(kind.__name__ in _COMPILERS_ERRORS for kind in type(error).__mro__):
             cause = error.__cause__

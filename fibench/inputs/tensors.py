@@ -47,3 +47,10 @@ def pack_fp4(pairs: torch.Tensor) -> torch.Tensor:
     midpoints = (magnitudes[1:] + magnitudes[:-1]) / 2
     codes = torch.bucketize(pairs.abs(), midpoints, out_int32=True) + 8 * (pairs < 0)
     return (codes[..., 0] + 16 * codes[..., 1]).to(torch.uint8).view(FP4)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
+        error
+    )

@@ -40,6 +40,8 @@ class StoppingRule:
     """The estimate is stable once its interval is within this share of it."""
     budget_ms: float
     iterations: int | None = None
+    resolution_ms: float = 0
+    """It is also stable once its interval is within one step of the clock."""
 
     def first_count(self, pace_ms: float) -> int:
         """How many samples to start with, if each takes about `pace_ms`."""
@@ -57,7 +59,7 @@ class StoppingRule:
 
     def is_stable(self, samples: Sequence[float]) -> bool:
         mean, margin = estimate(samples)
-        return margin <= self.precision * mean
+        return margin <= max(self.precision * mean, self.resolution_ms)
 
     def summarise(
         self, samples: Sequence[float], clock: str, calls: int = 1

@@ -61,7 +61,8 @@ def mla_decode(constants: Constants) -> Iterator[Case]:
 
 def paged_prefill(constants: Constants) -> Iterator[Case]:
     for case, lengths in _prefills(constants):
-        tables = _page_tables(constants["page_size"], lengths, 2 * sum(lengths))
+        # A server's pool does not shrink with the batch.
+        tables = _page_tables(constants["page_size"], lengths, max(2 * sum(lengths), 4096))
         if "num_kv_heads" in constants:
             tables["kv_last_page_len"].append(0)
         yield case | tables

@@ -15,7 +15,7 @@ from fibench.failures import Failure
 from fibench.schema import Solution
 
 _UNITS = (".c", ".cc", ".cpp", ".cxx", ".cu")
-_CUDA_LIBRARIES = ("-lcuda", "-lcublas", "-lcublasLt")
+_CUDA_LIBRARIES = ("cuda", "cublas", "cublasLt")
 
 
 def binding_of(solution: Solution) -> str:
@@ -27,24 +27,21 @@ def load(
     solution: Solution, sources: Path, build: Path, architecture: str | None
 ) -> Callable[..., Any]:
     """`architecture` is the GPU's, such as "9.0a", or None on a CPU."""
-    build.mkdir(exist_ok=True)
-    # A build that was killed leaves its lock behind, and no other process shares this folder.
-    (build / "lock").unlink(missing_ok=True)
-    is_cuda = solution.spec.language == "cuda" or _units(solution, sources, (".cu",))
-    flags = ["-O3", *solution.spec.compile_flags]
-    options = {
-        "name": _module_name(solution),
-        "extra_cflags": ["-O3"] if is_cuda else flags,
-        "extra_cuda_cflags": flags,
-        "extra_include_paths": [str(sources), *_dependency_headers(solution)],
-        "extra_ldflags": [*_cuda_library_paths(), *_CUDA_LIBRARIES] if is_cuda else [],
-        "build_directory": str(build),
-    }
     if architecture:
         os.environ["TORCH_CUDA_ARCH_LIST"] = os.environ["TVM_FFI_CUDA_ARCH_LIST"] = architecture
     load_with = _load_torch if binding_of(solution) == "torch" else _load_tvm_ffi
-    run: Callable[..., Any] = load_with(solution, _units(solution, sources, _UNITS), options)
+    run: Callable[..., Any] = load_with(solution, sources, build)
     return run
+
+
+def build_tvm_ffi(solution: Solution, sources: Path, build: Path) -> Path:
+    import tvm_ffi.cpp
+
+    units = _units(solution, sources, _UNITS)
+    cuda_files = [unit for unit in units if unit.endswith(".cu")]
+    cpp_files = [unit for unit in units if unit not in cuda_files]
+    options = _options(solution, sources, build)
+    return Path(tvm_ffi.cpp.build(cpp_files=cpp_files, cuda_files=cuda_files, **options))
 
 
 def looks_returning(solution: Solution, run: Callable[..., Any], inputs: int, outputs: int) -> bool:
@@ -53,19 +50,36 @@ def looks_returning(solution: Solution, run: Callable[..., Any], inputs: int, ou
     return binding_of(solution) == "torch" and not signature.endswith("-> None")
 
 
-def _load_torch(solution: Solution, units: list[str], options: dict[str, Any]) -> Any:
-    module = import_module("torch.utils.cpp_extension").load(sources=units, **options)
-    return _symbol(module, solution)
+def _options(solution: Solution, sources: Path, build: Path) -> dict[str, Any]:
+    """What both bindings' builders take."""
+    build.mkdir(exist_ok=True)
+    # A build that was killed leaves its lock behind, and no other process shares this folder.
+    (build / "lock").unlink(missing_ok=True)
+    is_cuda = solution.spec.language == "cuda" or _units(solution, sources, (".cu",))
+    if home := cuda_home():
+        os.environ["CUDA_HOME"] = str(home)
+    flags = ["-O3", *solution.spec.compile_flags]
+    return {
+        "name": _module_name(solution),
+        "extra_cflags": ["-O3"] if is_cuda else flags,
+        "extra_cuda_cflags": flags,
+        "extra_include_paths": [str(sources), *_dependency_headers(solution)],
+        "extra_ldflags": _cuda_libraries() if is_cuda else [],
+        "build_directory": str(build),
+    }
 
 
-def _load_tvm_ffi(solution: Solution, units: list[str], options: dict[str, Any]) -> Any:
-    import tvm_ffi.cpp
-
-    cuda_files = [unit for unit in units if unit.endswith(".cu")]
-    cpp_files = [unit for unit in units if unit not in cuda_files]
-    module = tvm_ffi.load_module(
-        tvm_ffi.cpp.build(cpp_files=cpp_files, cuda_files=cuda_files, **options)
+def _load_torch(solution: Solution, sources: Path, build: Path) -> Any:
+    units, options = _units(solution, sources, _UNITS), _options(solution, sources, build)
+    return _symbol(
+        import_module("torch.utils.cpp_extension").load(sources=units, **options), solution
     )
+
+
+def _load_tvm_ffi(solution: Solution, sources: Path, build: Path) -> Any:
+    import tvm_ffi
+
+    module = tvm_ffi.load_module(str(build_tvm_ffi(solution, sources, build)))
     function = _symbol(module, solution)
 
     def run(*arguments: Any) -> Any:
@@ -103,9 +117,16 @@ def _module_name(solution: Solution) -> str:
     return "solution"
 
 
-def _cuda_library_paths() -> list[str]:
+def _cuda_libraries() -> list[str]:
+    """Those that this toolkit has, so that a slim one still links what does not need them."""
     home = cuda_home()
-    return [f"-L{home / folder}" for folder in ("lib64", "lib64/stubs")] if home else []
+    folders = [home / name for name in ("lib64", "lib", "lib64/stubs", "lib/stubs")] if home else []
+    return [
+        flag
+        for name in _CUDA_LIBRARIES
+        for folder in [f for f in folders if (f / f"lib{name}.so").exists()][:1]
+        for flag in (f"-L{folder}", f"-l{name}")
+    ]
 
 
 def _dependency_headers(solution: Solution) -> list[str]:

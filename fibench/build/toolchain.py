@@ -33,7 +33,10 @@ def cuda_home() -> Path | None:
     nvcc = shutil.which("nvcc")
     beside_nvcc = nvcc and Path(nvcc).resolve().parents[1]
     homes = (os.environ.get("CUDA_HOME"), beside_nvcc, "/usr/local/cuda")
-    return next((Path(home) for home in homes if home and Path(home, "bin/nvcc").exists()), None)
+    # The nvcc on the path may be a script that only passes the call on.
+    parts = ("bin/nvcc", "include/cuda_runtime.h")
+    whole = (Path(home) for home in homes if home and all(Path(home, p).exists() for p in parts))
+    return next(whole, None)
 
 
 def cpp_compiler() -> str | None:

@@ -19,6 +19,8 @@ MAX_TENSOR_BYTES = 256 << 30
 
 # Constraints are evaluated outside any sandbox, so they get arithmetic and little else.
 _FUNCTIONS = {function.__name__: function for function in (abs, all, any, int, len, max, min, sum)}
+# numpy imports through its caller's builtins. A constraint cannot name this one.
+_GLOBALS = {"__builtins__": {"__import__": __import__}}
 _ATTRIBUTES = {"shape", "ndim", "item", "all", "any", "max", "min", "sum"}
 _SYNTAX = (
     *(ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call),
@@ -59,7 +61,7 @@ def broken_constraints(definition: Definition, workload: Workload, root: Path) -
         scope: dict[str, Any] = {**_FUNCTIONS, **definition.axis_values(workload)}
         scope |= {n: _value(definition, workload, n, root) for n in used & definition.inputs.keys()}
         try:
-            if not eval(compile(tree, "<constraint>", "eval"), {"__builtins__": {}}, scope):
+            if not eval(compile(tree, "<constraint>", "eval"), _GLOBALS, scope):
                 broken.append(f"breaks the constraint `{constraint}`")
         except (TypeError, AttributeError):
             pass  # It needs the values of a random tensor.
@@ -72,6 +74,7 @@ def is_checkable(constraint: str) -> bool:
     return all(
         isinstance(node, _SYNTAX)
         and (not isinstance(node, ast.Attribute) or node.attr in _ATTRIBUTES)
+        and (not isinstance(node, ast.Name) or not node.id.startswith("__"))
         and (not isinstance(node, ast.Constant) or isinstance(node.value, int | float))
         for node in ast.walk(ast.parse(constraint, mode="eval"))
     )

@@ -112,3 +112,12 @@ def test_fp4_packs_two_values_a_byte_with_the_first_in_the_low_half():
     packed = pack_fp4(torch.tensor([[0.5, -6.0], [1.4, 2.9]]))
     assert packed.view(torch.uint8).tolist() == [0xF1, 0x53]
     assert unpack_fp4(packed).tolist() == [0.5, -6.0, 1.5, 3.0]
+
+
+@pytest.mark.parametrize("mask", [-1e4, -3e38])
+def test_a_mask_value_does_not_hide_the_other_elements(mask):
+    expected = normal(0, 8, 256).float()
+    expected[:, 200:] = mask
+    assert mismatch("y", expected * (1 + 1e-4), expected, "float32") is None
+    assert mismatch("y", expected * (expected == mask), expected, "float32")
+    assert mismatch("y", expected * (expected != mask), expected, "float32")

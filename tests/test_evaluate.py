@@ -49,6 +49,7 @@ def test_several_files_import_each_other_either_way(bench):
     ("source", "status", "reason", "message"),
     [
         ("def run(x:", "COMPILE_ERROR", "compile_error", "SyntaxError"),
+        ("import troch", "COMPILE_ERROR", "compile_error", "did you mean 'torch'"),
         ("def runn(x): pass", "COMPILE_ERROR", "compile_error", "did you mean 'runn'"),
         ("def run(x, y): pass", "COMPILE_ERROR", "bad_signature", "destination_passing_style"),
         ("def run(x): return x[1:]", "INCORRECT_SHAPE", "wrong_shape", "[63, 256], not [64, 256]"),
@@ -121,7 +122,7 @@ def test_float_data_from_a_blob_is_used_as_stored_and_then_varied(bench):
 
 
 def test_reference_that_overwrites_its_input_does_not_spoil_the_check(bench):
-    sloppy = DOUBLE.model_copy(update={"reference": "def run(x): return x.mul_(2)"})
+    sloppy = DOUBLE.model_copy(update={"reference": "def run(x): return x.data.mul_(2)"})
     assert bench.judge(sloppy, HONEST_DOUBLE).status == "PASSED"
 
 
@@ -225,3 +226,81 @@ def test_doctor_runs_a_trial_and_names_a_broken_cache(cli, monkeypatch):
     monkeypatch.setenv("FIBENCH_CACHE", "/proc/nowhere")
     code, output, _ = cli("doctor")
     assert (code, "set FIBENCH_CACHE" in output) == (2, True)
+
+
+def test_buffer_that_setup_pads_may_be_returned(bench):
+    padded = define(
+        "padded",
+        {"x": "float32 rows 128"},
+        {"y": "float32 rows 256"},
+        "def run(x): return torch.nn.functional.pad(x * 2, (0, 128))",
+    )
+    source = """
+    def setup(x): return {"y": x.new_zeros(len(x), 256)}
+    def run(x, *, y):
+        y[:, :128] = x * 2
+        return y
+    """
+    assert bench.judge(padded, source).status == "PASSED"
+
+
+def test_index_that_is_advanced_in_place_is_put_back_before_every_call(bench):
+    inputs = {
+        "cache": {"is": "float32 rows 2", "in_place": True},
+        "position": {"is": "int64 rows 1", "in_place": True},
+        "x": "float32 rows 1",
+    }
+    source = "def run(cache, position, x):\n    cache.scatter_(1, position, x)\n    position += 1"
+    hooks = "def generate(axes, inputs, *_): return {'position': inputs['position'] % 2}"
+    append = define("append", inputs, {}, source, hooks=hooks)
+    assert bench.judge(append, source).status == "PASSED"
+
+
+def test_integer_data_from_a_blob_is_shuffled(bench):
+    save_file({"x": torch.arange(64, dtype=torch.int32)}, bench.dataset.root / "i.safetensors")
+    source = "def run(x): return x.cumsum(0)"
+    scan = define("scan", {"x": "int32 rows"}, {"y": "int64 rows"}, source)
+    case = workload(scan, x={"type": "safetensors", "path": "i.safetensors", "tensor_key": "x"})
+    stored = "def setup(x): return {'y': x.cumsum(0)}\ndef run(x, *, y): return y.clone()"
+    assert bench.judge(scan, source, case).status == "PASSED"
+    assert bench.judge(scan, stored, case).reason == "stale_output"
+    fixed = scan.model_copy(update={"constraints": ["x[0] == 0"]})
+    assert "a stored result would pass" in bench.judge(fixed, stored, case).warnings[0]
+
+
+def test_quantised_inputs_alone_buy_no_slack(bench):
+    inputs = {"x": "float8_e4m3fn rows 1024", "w": "float8_e4m3fn 1024 64"}
+    source = "def run(x, w): return (x.float()[:, :K] @ w.float()[:K]).bfloat16()"
+    gemm = define("fp8_gemm", inputs, {"y": "bfloat16 rows 64"}, "K = 1024\n" + source)
+    assert bench.judge(gemm, "K = 1024\n" + source).status == "PASSED"
+    assert bench.judge(gemm, "K = 1022\n" + source).status == "INCORRECT_NUMERICAL"
+
+
+def test_reference_s_global_settings_end_with_its_job(bench):
+    untidy = "import torch\ntorch.set_default_dtype(torch.bfloat16)\n" + HONEST_DOUBLE
+    bench.judge(DOUBLE.model_copy(update={"reference": untidy}), HONEST_DOUBLE)
+    source = "def run(x): return x * torch.full((1,), 1.004, device=x.device)"
+    after = define("after", {"x": "float32 rows 256"}, {"y": "float32 rows 256"}, source)
+    assert bench.judge(after, source).status == "PASSED"
+
+
+def test_reference_that_cannot_be_interrupted_ends_the_job_but_not_the_evaluator(bench):
+    stuck = """
+    import signal, time
+    def run(x):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        time.sleep(60)
+    """
+    hangs = define("hangs", {"x": "float32 rows 256"}, {"y": "float32 rows 256"}, stuck)
+    with pytest.raises(FibenchError, match="the reference failed: it did not finish in 1 s"):
+        bench.judge(hangs, HONEST_DOUBLE, timeout=1)
+    assert bench.judge(DOUBLE, HONEST_DOUBLE).status == "PASSED"
+
+
+def test_one_unusable_definition_or_dataset_hides_no_other(tmp_path, cli):
+    for name in "ab":
+        write_dataset(tmp_path / name, DOUBLE, [solve(DOUBLE, HONEST_DOUBLE)], [workload(DOUBLE)])
+    first = define("a_first", {"x": "float32 rows"}, {"y": "float32 rows"}, HONEST_DOUBLE)
+    write_dataset(tmp_path / "a", first, [solve(first, HONEST_DOUBLE, "idle")])
+    code, output, error = cli("eval", "--all", "--local", tmp_path / "a", "--local", tmp_path / "b")
+    assert (code, output.count("1/1"), "a_first has no workloads" in error) == (2, 2, True)

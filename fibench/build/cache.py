@@ -2,13 +2,18 @@
 
 import fcntl
 import os
+import shutil
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from fibench.build.toolchain import cpp_compiler, cuda_home
 from fibench.schema import Environment, Solution
 from fibench.schema.record import digest
 
+_DAY_S = 86_400
+_KEPT_DAYS = 30
 # Compilers that do not simply follow HOME.
 _CACHE_VARIABLES = {
     "HOME": ".",
@@ -64,6 +69,22 @@ class Lease:
         self._lock.close()
 
 
+def prune_cache() -> None:
+    """Once a day, removes the builds that have not been used for a month."""
+    root, now = cache_root(), time.time()
+    stamp = root / "pruned"
+    if stamp.exists() and now - stamp.stat().st_mtime < _DAY_S:
+        return
+    stamp.touch()
+    for used in (*root.glob("solutions/*/lock"), *root.glob("slots/*/tmp")):
+        with suppress(OSError):
+            if now - used.stat().st_mtime > _KEPT_DAYS * _DAY_S:
+                shutil.rmtree(used.parent)
+
+
 def point_compilers_at(folder: Path) -> None:
+    # A build that was killed leaves its lock behind, and no other process shares this folder.
+    for lock in (*folder.glob("build/lock"), *folder.glob("extensions/**/lock")):
+        lock.unlink()
     os.environ.pop("TRITON_HOME", None)
     os.environ.update({name: str(folder / part) for name, part in _CACHE_VARIABLES.items()})

@@ -53,8 +53,6 @@ def looks_returning(solution: Solution, run: Callable[..., Any], inputs: int, ou
 def _options(solution: Solution, sources: Path, build: Path) -> dict[str, Any]:
     """What both bindings' builders take."""
     build.mkdir(exist_ok=True)
-    # A build that was killed leaves its lock behind, and no other process shares this folder.
-    (build / "lock").unlink(missing_ok=True)
     is_cuda = solution.spec.language == "cuda" or _units(solution, sources, (".cu",))
     if home := cuda_home():
         os.environ["CUDA_HOME"] = str(home)

@@ -12,6 +12,7 @@ from fibench.inputs.tensors import FP4, unpack_fp4
 CHUNK_ELEMENTS = 1 << 24
 # Shorter rows are too small a sample to have a spread of their own.
 _SHORTEST_ROW = 16
+_SMALLEST_MASK = 900
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Expected:
         self._wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         self._mean = self._norm = 0.0
         self._all_finite = True
+        self._mask: float | None = None
         if self.tensor.is_floating_point() and self.tensor.numel():
             self._measure()
 
@@ -52,7 +54,7 @@ class Expected:
                     error.amax(),
                     (error / (size + 1e-8)).amax(),
                     (error - bound).amax(),
-                    torch.linalg.vector_norm(error),
+                    torch.linalg.vector_norm(error * (size != self._mask) if self._mask else error),
                 ]
             )
             for _, error, size, bound in self._errors(actual, rule)
@@ -92,10 +94,16 @@ class Expected:
             values = chunk.to(self._wide)
             finite = values.isfinite()
             values = values.where(finite, 0)
+            if self._mask:
+                values.masked_fill_(values.abs() == self._mask, 0)
             totals.append(torch.stack([finite.sum(), values.sum(), values.abs().amax()]).double())
             variance, mean = torch.var_mean(values, dim=1, correction=0, keepdim=True)
             spreads.append(torch.cat([variance, mean], dim=1))
         counts, sums, peaks = zip(*torch.stack(totals).tolist(), strict=True)
+        if not self._mask and self._is_mask(max(peaks)):
+            self._mask = max(peaks)
+            self._measure()
+            return
         if self._wide == torch.float32 and not (max(peaks) == 0 or 1e-12 < max(peaks) < 1e12):
             # Squares of these would leave float32's range.
             self._wide = torch.float64
@@ -110,6 +118,21 @@ class Expected:
         # A row that cancels to nothing still carries the rounding of its larger terms.
         floor = overall if self._width == 1 else overall / 4
         self._spreads = variance.sqrt().clamp_min(floor).to(self._wide).unsqueeze(1)
+
+    def _is_mask(self, peak: float) -> bool:
+        """Whether the largest magnitude stands in for infinity, as -1e4 does in masked scores.
+
+        If it counted towards the spread, any value would pass for the elements that matter.
+        """
+        if peak < _SMALLEST_MASK:
+            return False
+        sizes = (
+            chunk.to(self._wide).abs().nan_to_num_(0, 0) for chunk in self._chunks(self.tensor)
+        )
+        found = [
+            ((size == peak).sum().item(), (size * (size < peak)).amax().item()) for size in sizes
+        ]
+        return sum(count for count, _ in found) > 1 and max(rest for _, rest in found) < peak / 16
 
     def _errors(
         self, actual: torch.Tensor, rule: Rule

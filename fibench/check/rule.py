@@ -1,6 +1,8 @@
 """How far an output may be from the reference's."""
 
+import ast
 from dataclasses import dataclass
+from functools import lru_cache
 
 from fibench.schema import DTYPES, Definition, Tolerance
 
@@ -25,6 +27,7 @@ class FixedRule:
 
 
 Rule = ScaledRule | FixedRule
+EXACT = FixedRule(rtol=0, atol=0, required_matched_ratio=1)
 
 # From finest to coarsest: of_spread, of_value and l2. Honest bf16 kernels reach a third of
 # these, and a step down in precision exceeds them. float32 allows TF32, which is as fine as fp16.
@@ -38,6 +41,8 @@ _LIMITS = {
     "float4_e2m1": (1.5, 1.0, 0.3),
 }
 _BY_COARSENESS = list(_LIMITS)
+_PRODUCTS = dict.fromkeys(("matmul", "mm", "bmm", "addmm", "einsum", "linear", "_scaled_mm"), 1)
+_PRODUCTS["scaled_dot_product_attention"] = 2
 
 
 def scaled_rule(precision: str, output_dtype: str, input_scale: float = 1) -> ScaledRule:
@@ -68,7 +73,17 @@ def rule_for(definition: Definition, output: str, tolerance: Tolerance, input_sc
         if spec.shape is not None and DTYPES[spec.dtype].is_float
     ]
     coarsest = max(floats, key=_BY_COARSENESS.index, default=dtype)
+    if DTYPES[coarsest].itemsize == 1 and not _chains_products(definition.reference):
+        # Quantised inputs are exact. Only what one product feeds to the next is quantised again.
+        coarsest = "bfloat16"
     return scaled_rule(tolerance.precision or coarsest, dtype, input_scale)
 
 
-EXACT = FixedRule(rtol=0, atol=0, required_matched_ratio=1)
+@lru_cache(maxsize=16)
+def _chains_products(reference: str) -> bool:
+    """Whether the source multiplies matrices in more than one place."""
+    places = [
+        isinstance(node, ast.MatMult) or _PRODUCTS.get(getattr(node, "attr", ""), 0)
+        for node in ast.walk(ast.parse(reference))
+    ]
+    return sum(places) > 1

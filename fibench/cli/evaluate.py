@@ -81,15 +81,22 @@ def eval_(arguments: Namespace) -> int:
         arguments.dataset, arguments.device, on_notice=warn, stays_open=False, server=server
     ) as evaluator:
         dataset = evaluator.dataset
-        for definition, solutions in _targets(dataset, arguments).items():
-            with progress_bar(definition) as on_progress:
-                results = evaluator.evaluate(
-                    definition,
-                    solutions,
-                    arguments.workload,
-                    on_progress=on_progress,
-                    **options,
-                )
+        targets = _targets(dataset, arguments)
+        for definition, solutions in targets.items():
+            try:
+                with progress_bar(definition) as on_progress:
+                    results = evaluator.evaluate(
+                        definition,
+                        solutions,
+                        arguments.workload,
+                        on_progress=on_progress,
+                        **options,
+                    )
+            except FibenchError as error:
+                if len(targets) == 1:
+                    raise
+                warn(str(error), "error")
+                continue
             everything.append(results)
             if not arguments.json:
                 print_summary(definition, results)
@@ -100,7 +107,7 @@ def eval_(arguments: Namespace) -> int:
     if any(trace.evaluation and trace.evaluation.status != "PASSED" for trace in traces):
         return 1
     # A solution or a workload that could not be read was not evaluated, so not all has passed.
-    is_broken = any(
+    is_broken = len(everything) < len(targets) or any(
         problem.severity == "error" and not problem.path.is_relative_to(dataset.root / "traces")
         for problem in dataset.problems
     )

@@ -28,7 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         group.add_commands(commands)
     arguments = parser.parse_args(argv)
     try:
-        return int(arguments.handler(arguments) or 0)
+        codes = []
+        # Given several datasets, a command runs on each in turn.
+        for dataset in getattr(arguments, "datasets", None) or [None]:
+            arguments.dataset = dataset or getattr(arguments, "dataset", None)
+            codes.append(int(arguments.handler(arguments) or 0))
+        return max(codes)
     except BrokenPipeError:
         # Python flushes stdout once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -19,10 +19,12 @@ def add_command(
         parser.add_argument(
             "--dataset",
             "--local",
-            default=os.environ.get("FIB_DATASET_PATH", "."),
+            dest="datasets",
+            action="append",
             metavar="DIR",
             help="the dataset (default: $FIB_DATASET_PATH, or else the current folder)",
         )
+        parser.set_defaults(dataset=os.environ.get("FIB_DATASET_PATH", "."))
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -52,7 +52,7 @@ def init(arguments: Namespace) -> None:
     from fibench.catalog import write_registry
 
     write_registry(arguments.folder, overwrite=arguments.force)
-    say(f"Wrote a starter dataset to {arguments.folder}. In it, try `fibench list`.")
+    say(f"Wrote a starter dataset. Try `fibench list --dataset {arguments.folder}`")
 
 
 def new(arguments: Namespace) -> None:

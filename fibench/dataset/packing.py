@@ -48,6 +48,10 @@ def load_solution(
         spec["entry_point"] = f"{_entry_file(sources, path)}::run"
     spec.setdefault("language", _language(sources, str(spec["entry_point"])))
     spec.setdefault("target_hardware", ["any"])
+    return validated(fields, path)
+
+
+def validated(fields: dict[str, Any], path: Path) -> Solution:
     try:
         return Solution.model_validate(fields)
     except ValidationError as error:

@@ -3,8 +3,10 @@
 import getpass
 import keyword
 import re
+from pathlib import Path
 
 from fibench.dataset.browsing import signature_lines
+from fibench.dataset.packing import validated
 from fibench.schema import Definition, Solution
 
 _PYTHON = '''\
@@ -45,7 +47,7 @@ def starter_solution(
     )
     if language == "triton":
         source = source.replace("import torch\n", _TRITON_IMPORTS, 1)
-    return Solution.model_validate(
+    return validated(
         {
             "name": name,
             "definition": definition.name,
@@ -57,7 +59,8 @@ def starter_solution(
                 "destination_passing_style": False,
             },
             "sources": [{"path": "main.py", "content": source}],
-        }
+        },
+        Path(name),
     )
 
 

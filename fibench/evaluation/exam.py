@@ -12,12 +12,12 @@ import torch
 from fibench.check.compare import Comparison
 from fibench.check.rule import rule_for
 from fibench.evaluation.measuring import Measurer
-from fibench.evaluation.protocol import Mode
+from fibench.evaluation.protocol import Mode, updated_indices
 from fibench.evaluation.reference import Answer, Case
 from fibench.evaluation.remote import RemoteWorker
 from fibench.failures import Failure
 from fibench.inputs.draw import Trial, Values
-from fibench.inputs.tensors import as_words, poison
+from fibench.inputs.tensors import as_words, poison, same_bits
 from fibench.schema import Correctness, Definition, Settings
 from fibench.schema.definition import bytes_of
 from fibench.timing.hardware import Gpu
@@ -67,7 +67,8 @@ class Exam:
         self._checked: list[Trial] = []
         self._answer: Answer | None = None
         self._costs: list[tuple[int | None, int | None]] = []
-        self._measurer = Measurer(worker, settings, self._stage_audit)
+        restored = sum(self._slots.live[name].nbytes for name in updated_indices(case.definition))
+        self._measurer = Measurer(worker, settings, self._stage_audit, restored)
         self._capture_error: str | None = None
         self._staged: Trial | None = None
 
@@ -162,8 +163,11 @@ class Exam:
         self._costs.append((answer.flops, answer.moved_bytes))
         for name, live in self._slots.live.items():
             is_kept = not self._definition.inputs[name].in_place
-            if is_kept and not torch.equal(as_words(live), as_words(values[name])):
-                raise Failure("input_modified", f"it changed its input {name}")
+            if is_kept and not same_bits(live, values[name]):
+                raise Failure(
+                    "input_modified",
+                    f"it changed its input {name}, which is not declared `in_place`",
+                )
         results = {name: tensor[:draws] for name, tensor in self._slots.results.items()}
         comparisons = case.compare(answer, trial, values, results)
         self._checked.append(trial)

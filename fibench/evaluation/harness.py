@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fibench.build.kernel import Kernel
 from fibench.evaluation.arena import Slots
-from fibench.evaluation.protocol import Mode
+from fibench.evaluation.protocol import Mode, updated_indices
 from fibench.failures import Failure
 from fibench.inputs.tensors import as_words, copyable, poison, torch_dtype
 from fibench.schema import Definition
@@ -41,6 +42,8 @@ class Harness:
         )
         self._copies = {n: (as_words(t), as_words(slots.staged[n])) for n, t in slots.live.items()}
         self._in_place = [name for name, spec in definition.inputs.items() if spec.in_place]
+        self._pristine = {name: self._copies[name][0].clone() for name in self._in_place}
+        self._indices = updated_indices(definition)
         self._inputs = [
             slots.live[name].detach() if name in slots.live else scalars[name]
             for name in definition.inputs
@@ -72,7 +75,7 @@ class Harness:
             if index < draws:
                 self._poison(self._outputs)
                 self._outputs = []
-                self._admit(only=self._in_place if index == 0 else None)
+                self._restore(self._in_place)
 
         samples = self._clocks.host(self._run, draws, between)
         # Libraries start threads as they are first used.
@@ -83,6 +86,7 @@ class Harness:
         """Returns the name of the exception that kept `run()` from being captured, if any."""
         self._outputs = []
         try:
+            self._restore(self._in_place)
             with torch.cuda.stream(stream):
                 # Libraries set up a workspace for each stream, which must not be captured.
                 self._run()
@@ -103,17 +107,20 @@ class Harness:
         """Sets how many calls a replay for `kernel_ms` holds, and returns that."""
         assert self._graph
         calls = max(1, min(GRAPH_CALLS, int(_REPLAY_MS / max(pace_ms, 1e-6))))
+        # An index that is advanced twenty times could leave its buffer.
+        calls = 1 if self._indices else calls
         # Graphs that allocate memory or branch cannot be copied.
         with suppress(DriverError):
             self._replay, self._calls = self._graph.chain(calls), calls
         return self._calls
 
     def sample(self, mode: Mode, count: int, warmup: int) -> Samples:
-        restores = self._in_place if mode != "kernel_ms" else []
+        # Warm samples run back to back, so only what could do harm is put back.
+        restores = self._indices if mode == "kernel_ms" else self._in_place
 
         def between(index: int) -> None:
             self._release(mode)
-            self._admit(only=restores)
+            self._restore(restores)
 
         return self._measure(mode, warmup, count, between)
 
@@ -133,8 +140,8 @@ class Harness:
             self._release(mode)
             if index == lead_in or (is_paired and index > lead_in):
                 self._admit()
-            elif lead_in < index <= lead_in + repeats:
-                self._admit(only=self._in_place)
+            elif index <= lead_in + repeats:
+                self._restore(self._in_place)
 
         return self._measure(mode, lead_in, 1 + repeats, between, once=bool(self._in_place))
 
@@ -172,7 +179,9 @@ class Harness:
         before = threading.enumerate()
         self._outputs = self._kernel.run(self._inputs, self._destinations, self._state)
         if threading.active_count() > len(before):
-            self._strays |= {*threading.enumerate()} - {*before}
+            started = {*threading.enumerate()} - {*before}
+            # A dropped executor's idle threads also end after the call.
+            self._strays |= {t for t in started if not t.name.startswith("ThreadPoolExecutor")}
 
     def _setup_and_run(self) -> None:
         self._state = self._kernel.setup(self._inputs, self._destinations)
@@ -192,21 +201,24 @@ class Harness:
             if not thread.is_alive():
                 raise Failure("background_work", "run() returned while its thread was at work")
 
-    def _admit(self, only: list[str] | None = None) -> None:
-        for name in self._copies if only is None else only:
-            live, staged = self._copies[name]
+    def _admit(self) -> None:
+        for name, (live, staged) in self._copies.items():
             live.copy_(staged)
+            if name in self._pristine:
+                self._pristine[name].copy_(staged)
+
+    def _restore(self, names: list[str]) -> None:
+        for name in names:
+            self._copies[name][0].copy_(self._pristine[name])
 
     def _poison(self, outputs: list[Any]) -> None:
+        """Spares a returned input, and a returned buffer that `setup()` may have filled in part."""
+        owned = [] if self._destinations else [*self._slots.live.values(), *self._state.values()]
+        spared = {t.untyped_storage().data_ptr() for t in tree_leaves(owned) if _is_dense(t)}
         with torch.inference_mode():
             for output in outputs:
-                # Poisoning an input that was returned would look like the solution's doing.
-                if type(output) is torch.Tensor and not self._is_input(output):
+                if _is_dense(output) and output.untyped_storage().data_ptr() not in spared:
                     poison(output)
-
-    def _is_input(self, tensor: torch.Tensor) -> bool:
-        address = tensor.untyped_storage().data_ptr()
-        return any(address == live.data_ptr() for live in self._slots.live.values())
 
     def _export(self, outputs: list[Any], draw: int) -> None:
         """Copies the outputs as they are now, so that work which is not done yet shows."""
@@ -229,8 +241,7 @@ class Harness:
             return torch.tensor(value, dtype=torch_dtype(spec.dtype))
         if not isinstance(value, torch.Tensor):
             raise Failure("wrong_shape", f"{name} is a {type(value).__name__}, not a tensor")
-        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-        if not is_plain or value.layout != torch.strided or value.is_neg():
+        if not _is_dense(value):
             message = f"{name} is not a plain, dense torch.Tensor, so its work may not be done"
             raise Failure("lazy_output", message)
         if value.shape != slot.shape:
@@ -241,3 +252,8 @@ class Harness:
         if value.device != slot.device:
             raise Failure("wrong_device", f"{name} is on {value.device}, not {slot.device}")
         return value
+
+
+def _is_dense(value: Any) -> bool:
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and value.layout == torch.strided and not value.is_neg()

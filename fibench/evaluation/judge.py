@@ -13,14 +13,16 @@ from pathlib import Path
 import psutil
 import torch
 
+from fibench.build.cache import prune_cache
 from fibench.build.toolchain import why_unavailable
 from fibench.errors import FibenchError
 from fibench.evaluation.arena import bytes_needed
 from fibench.evaluation.channel import Channel, Message
 from fibench.evaluation.confinement import confinement_gap
+from fibench.evaluation.guard import ReferenceFault, start_watchdog
 from fibench.evaluation.pool import Pool, Rehearsals
 from fibench.evaluation.protocol import Job, Skip
-from fibench.evaluation.reference import Case, Reference, ReferenceFault
+from fibench.evaluation.reference import Case, Reference
 from fibench.evaluation.turn import Bench, Turn
 from fibench.schema import Environment, Trace
 from fibench.timing.clocks import clocks_for
@@ -37,6 +39,8 @@ _LIBRARIES = {
 def main(channel: Channel, options: Message, server: int) -> None:
     try:
         judge = Judge(channel, socket.socket(fileno=server), options["device"], options["hidden"])
+        # The caller ends the judge when it hears of a fault.
+        start_watchdog(lambda cause: channel.send({"fault": cause}))
         channel.send({"environment": judge.environment.to_dict(), "gap": confinement_gap()})
         while True:
             request = channel.receive()
@@ -47,7 +51,7 @@ def main(channel: Channel, options: Message, server: int) -> None:
                     channel.send({"skip": asdict(outcome)})
             channel.send({"done": True})
             judge.rest()
-    except (FibenchError, PermissionError, torch.OutOfMemoryError) as error:
+    except (FibenchError, OSError, torch.OutOfMemoryError) as error:
         channel.send({"fault": str(error)})
 
 
@@ -65,6 +69,7 @@ class Judge:
             )
         self._pool = Pool(server, visible if has_gpu else "", hidden)
         self._pool.keep_spares(1)
+        prune_cache()
         torch.set_grad_enabled(False)
         self._device = torch.device("cuda" if has_gpu else "cpu")
         self._gpu = Gpu() if has_gpu else None
@@ -93,9 +98,9 @@ class Judge:
         cases, arena_bytes = {}, 0
         for workload in job.workloads:
             size = bytes_needed(job.definition, job.definition.axis_values(workload))
-            # The judge keeps a third copy of the inputs, besides the arena's two.
-            if size * 3 // 2 > free:
-                cause = f"checking it needs {size * 1.5e-9:.1f} GB, and {free * 1e-9:.1f} are free"
+            # The judge needs two copies of the inputs, besides the arena's two.
+            if 2 * size > free:
+                cause = f"checking it needs {size * 2e-9:.1f} GB, and {free * 1e-9:.1f} are free"
                 yield Skip(None, [workload.uuid], cause, is_fault=True, is_out_of_memory=True)
             else:
                 cases[workload.uuid], arena_bytes = (

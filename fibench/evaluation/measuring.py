@@ -27,6 +27,7 @@ _SLOW_MS = 5
 # Passing a request and its reply, and filling the GPU's queue before the first replay.
 _REQUEST_MS = 2
 _GPU_TICK_MS = 32e-6
+_SLOWEST_COPY_BYTES_PER_MS = 1e6
 
 
 class Sample(NamedTuple):
@@ -34,12 +35,16 @@ class Sample(NamedTuple):
     busy: float
     """How long the GPU worked, which no delay on the host changes. 0 if it is not known."""
 
-    def is_slower_than(self, other: "Sample") -> bool:
-        return self.time > 2 * other.time + 0.05 or self.busy > 1.25 * other.busy + 0.001
+    def is_slower_than(self, other: "Sample", by: float = 0.1) -> bool:
+        return self.time > 2 * other.time + 0.05 or self.busy > (1 + by) * other.busy + 0.0005
 
 
 class Measurer:
-    def __init__(self, worker: RemoteWorker, settings: Settings, stage: Stage) -> None:
+    def __init__(
+        self, worker: RemoteWorker, settings: Settings, stage: Stage, restored_bytes: int
+    ) -> None:
+        """`restored_bytes` are copied between warm samples, which takes time that none reports."""
+        self._restoring_ms = restored_bytes / _SLOWEST_COPY_BYTES_PER_MS
         self._worker, self._settings, self._stage = worker, settings, stage
         self.times: dict[str, float] = {}
         self.measurements: dict[str, Measurement] = {}
@@ -109,6 +114,7 @@ class Measurer:
     def _sample_against_own_clock(self, mode: Mode, count: int) -> Reply:
         """Warm samples run back to back, so they must add up to about the time that they took."""
         factor, each_ms = (1.25, 0.03) if self.is_replayed(mode) else (2, 0.15)
+        each_ms += self._restoring_ms
         for _ in range(_CLOCK_CHECKS):
             start = time.perf_counter()
             reply = self._sample(mode, count, self._warmup)
@@ -141,7 +147,7 @@ class Measurer:
                 return []
             rounds.append((fresh, max(repeats)))
         verify()
-        if sum(fresh.is_slower_than(repeat) for fresh, repeat in rounds) >= _AUDITS - 1:
+        if sum(fresh.is_slower_than(repeat, by=0.25) for fresh, repeat in rounds) >= _AUDITS - 1:
             new, seen = (
                 statistics.median(s.time for s in side) for side in zip(*rounds, strict=True)
             )

@@ -39,6 +39,8 @@ def public_environment() -> dict[str, str]:
     return passed | {
         # Inductor's pool of compilers needs /dev/shm, which solutions may not write to.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        # The judge's idle threads would spin on the cores that a CPU solution is timed on.
+        "OMP_WAIT_POLICY": passed.get("OMP_WAIT_POLICY", "passive"),
         # Otherwise numpy starts a spinning thread for each core as it is imported.
         "OPENBLAS_NUM_THREADS": passed.get("OPENBLAS_NUM_THREADS", "1"),
     }

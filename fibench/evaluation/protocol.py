@@ -70,6 +70,12 @@ class Reply(BaseModel):
     calls: int = Field(default=1, ge=1, le=20)
 
 
+def updated_indices(definition: Definition) -> list[str]:
+    """In-place inputs that a kernel may use as addresses. They are put back before every call."""
+    inputs = definition.inputs.items()
+    return [name for name, spec in inputs if spec.in_place and spec.dtype in ("int32", "int64")]
+
+
 def build_validators() -> None:
     """In the fork server, so that no child spends its first moments on them."""
     for model in (Job, Reply, Trace, Evaluation, Definition, Solution, Workload):

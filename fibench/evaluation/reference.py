@@ -2,11 +2,8 @@
 
 import inspect
 import linecache
-import signal
 import statistics
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +12,10 @@ import torch
 from fibench.build.kernel import as_list
 from fibench.check.compare import Comparison, Expected
 from fibench.check.rule import rule_for
+from fibench.evaluation.guard import guarded
 from fibench.evaluation.protocol import Job
 from fibench.inputs.draw import Inputs, Trial, Values
-from fibench.inputs.tensors import is_out_of_memory, torch_dtype
+from fibench.inputs.tensors import same_bits, torch_dtype
 from fibench.schema import Measurement, Workload
 from fibench.schema.definition import bytes_of, shape_of
 from fibench.timing.clocks import HostClocks
@@ -25,14 +23,6 @@ from fibench.timing.stopping import StoppingRule
 
 # Events are as good as CUPTI for a reference slower than this, so its checking runs are samples.
 _SLOW_MS = 1.0
-
-
-class ReferenceFault(Exception):
-    """The definition or the workload is broken, or too large. It is no solution's failure."""
-
-    @property
-    def is_out_of_memory(self) -> bool:
-        return is_out_of_memory(self.__cause__)
 
 
 @dataclass(frozen=True)
@@ -50,6 +40,10 @@ class Reference:
     ) -> None:
         self.job, self.device, self.clocks, self.cache_bytes = job, device, clocks, cache_bytes
         definition = job.definition
+        # The last job's reference may have changed these.
+        torch.set_default_dtype(torch.float32)
+        torch.set_default_device(None)
+        torch.set_float32_matmul_precision("highest")
         with guarded("the reference", job.settings.timeout):
             self._run = _execute(definition.reference, f"<{definition.name} reference>")["run"]
             self.hooks = _execute(definition.hooks or "", f"<{definition.name} hooks>")
@@ -112,7 +106,6 @@ class Case:
         return self._answer_bytes() <= self._reference.cache_bytes
 
     def answer(self, trial: Trial, values: Values) -> Answer:
-        """If the reference turns out to write to `values`, they are drawn again in place."""
         if trial in self._answers:
             return self._answers[trial]
         with self._guarded("the reference"):
@@ -153,10 +146,16 @@ class Case:
             times, clock = self._run_times[1:], self._clock
             pace = statistics.median(times)
             if pace < _SLOW_MS or rule.iterations:
-                values = self._own_copy(self.draw(trial))
+                drawn = self.draw(trial)
+                values = self._own_copy(drawn)
+
+                def restore(_: int) -> None:
+                    for name in self._reference.changes:
+                        values[name].copy_(drawn[name])
+
                 with self._guarded("the reference"):
                     samples = self._reference.clocks.cold(
-                        lambda: self._reference.run(values), 1 + rule.first_count(pace), _nothing
+                        lambda: self._reference.run(values), 1 + rule.first_count(pace), restore
                     )
                 if min(samples.times) > 0:
                     times, clock = samples.times[1:], samples.clock
@@ -167,8 +166,10 @@ class Case:
         reference, definition = self._reference, self.definition
         cost = reference.hooks.get("cost")
         counts = cost(dict(self.axes), dict(values)) if cost else {}
-        own = self._own_copy(values)
-        versions = {n: v._version for n, v in values.items() if isinstance(v, torch.Tensor)}
+        # The first run is on copies, to learn which inputs the reference writes to.
+        tensors = [name for name, value in values.items() if isinstance(value, torch.Tensor)]
+        unknown = [] if self._run_times else tensors
+        own = self._own_copy(values, *unknown)
         returned: list[Any] = []
         samples = reference.clocks.events(
             lambda: returned.append(reference.run(own)), 1, _nothing, cold=True
@@ -179,12 +180,7 @@ class Case:
         if len(outputs) != len(definition.outputs):
             raise ValueError(f"it returns {len(outputs)} outputs, not {len(definition.outputs)}")
         results = own | dict(zip(definition.outputs, outputs, strict=True))
-        if changed := {
-            name for name, before in versions.items() if values[name]._version != before
-        }:
-            reference.changes |= changed
-            self._inputs = None
-            values.update(self.inputs.draw(trial))
+        reference.changes |= {n for n in unknown if not same_bits(own[n], values[n])}
         return Answer(
             {name: self._expected(name, results[name]) for name in definition.results},
             *(int(counts[key]) if key in counts else None for key in ("flops", "bytes")),
@@ -200,8 +196,8 @@ class Case:
         # It may be a buffer that the reference uses again.
         return Expected(name, tensor.clone(memory_format=torch.contiguous_format))
 
-    def _own_copy(self, values: Values) -> Values:
-        return values | {name: values[name].clone() for name in self._reference.changes}
+    def _own_copy(self, values: Values, *also: str) -> Values:
+        return values | {name: values[name].clone() for name in {*self._reference.changes, *also}}
 
     def _compare(self, answer: Answer, trial: Trial, name: str, actual: torch.Tensor) -> Comparison:
         rule = rule_for(self.definition, name, self._job.settings.tolerance, trial.scale)
@@ -225,27 +221,6 @@ class Case:
 
     def _guarded(self, what: str) -> Any:
         return guarded(what, self._job.settings.timeout)
-
-
-@contextmanager
-def guarded(what: str, timeout: float) -> Iterator[None]:
-    def give_up(*_: object) -> None:
-        raise TimeoutError(f"it did not finish in {timeout:g} s")
-
-    signal.signal(signal.SIGALRM, give_up)
-    signal.setitimer(signal.ITIMER_REAL, timeout)
-    try:
-        yield
-    except Exception as error:
-        own = [
-            f
-            for f in traceback.extract_tb(error.__traceback__)
-            if f.filename.endswith(("reference>", "hooks>"))
-        ]
-        place = f" (at its line {own[-1].lineno}: {own[-1].line})" if own else ""
-        raise ReferenceFault(f"{what} failed: {type(error).__name__}: {error}{place}") from error
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _execute(source: str, name: str) -> dict[str, Callable[..., Any]]:

@@ -4,7 +4,6 @@ import math
 import re
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -15,9 +14,10 @@ from fibench.build.cache import cache_folder
 from fibench.errors import FibenchError
 from fibench.evaluation.confinement import landlock_version
 from fibench.evaluation.exam import CaptureSuspected, Exam, Trials, modes_on
+from fibench.evaluation.guard import ReferenceFault
 from fibench.evaluation.pool import Pool, Rehearsals
 from fibench.evaluation.protocol import Job, Skip
-from fibench.evaluation.reference import Case, ReferenceFault
+from fibench.evaluation.reference import Case
 from fibench.evaluation.remote import RemoteWorker
 from fibench.failures import STATUS_OF, UNAVAILABLE, Failure
 from fibench.schema import (
@@ -68,6 +68,7 @@ class Turn:
         self._conditions: Conditions | None = None
         self._has_cooled, self._observed_at = False, -math.inf
         self._log = ""
+        self._warnings: list[str] = []
         self._cases = [
             bench.cases[w.uuid] for w in self._job.pending(solution) if w.uuid in bench.cases
         ]
@@ -112,28 +113,20 @@ class Turn:
             return self._failed(case, failure, self._take_log())
 
     def _examine(self, case: Case) -> Trace:
-        warnings = []
-        try:
-            exam, performance = self._sit(case, 0, self._no_capture)
-        except CaptureSuspected as suspicion:
-            self._retire()
-            first_log, self._log = self._log, ""
-            cause = _CAPTURE_FAULTS.get(suspicion.failure.reason, "CaptureCrash")
-            exam, performance = self._sit(case, 1, cause, suspicion)
-            self._no_capture, self._log = cause, first_log + self._log
-            warnings.append(
-                f"it is timed eagerly, as it fails in a CUDA graph: {suspicion.failure}"
-            )
+        self._warnings = []
+        exam, performance = self._sit(case, 0)
         conditions = self._conditions
         if conditions and _is_passing_throttle(conditions) and not self._has_cooled:
             self._has_cooled, self._observed_at = True, -math.inf
             time.sleep(0 if "idle" in conditions.throttled_by else _COOLING_S)
-            with suppress(CaptureSuspected):
-                exam, performance = self._sit(case, 2, self._no_capture)
+            exam, performance = self._sit(case, 2)
             conditions = self._conditions
+        warnings = self._warnings
         if conditions:
             performance["conditions"] = conditions
             warnings += _disturbances(conditions)
+        if not case.inputs.can_change:
+            warnings.append("no input can be given new values, so a stored result would pass")
         if case.is_trivial:
             warnings.append("a constant would pass this workload, so a pass says little")
         if "kernels" in performance and self._solution.spec.language in ("triton", "cuda"):
@@ -147,15 +140,21 @@ class Turn:
             **({"warnings": warnings} if warnings else {}),
         )
 
-    def _sit(
-        self,
-        case: Case,
-        sitting: int,
-        no_capture: str | None,
-        suspicion: CaptureSuspected | None = None,
-    ) -> tuple[Exam, dict[str, Any]]:
-        exam = Exam(self._loaded_worker(), case, self._job.settings, self._bench.gpu, sitting)
-        return exam, exam.sit(no_capture, suspicion.trial if suspicion else None, self._observe)
+    def _sit(self, case: Case, sitting: int) -> tuple[Exam, dict[str, Any]]:
+        """An exam, and the next sitting on a new worker if the capture may have spoilt it."""
+        settings, gpu = self._job.settings, self._bench.gpu
+        exam = Exam(self._loaded_worker(), case, settings, gpu, sitting)
+        try:
+            return exam, exam.sit(self._no_capture, None, self._observe)
+        except CaptureSuspected as suspicion:
+            failure, disputed = suspicion.failure, suspicion.trial
+        self._retire()
+        cause = _CAPTURE_FAULTS.get(failure.reason, "CaptureCrash")
+        exam = Exam(self._loaded_worker(), case, settings, gpu, sitting + 1)
+        performance = exam.sit(cause, disputed, self._observe)
+        self._no_capture = cause
+        self._warnings.append(f"it is timed eagerly, as it fails in a CUDA graph: {failure}")
+        return exam, performance
 
     def _observe(self) -> None:
         gpu, now = self._bench.gpu, time.monotonic()

@@ -16,6 +16,7 @@ import torch
 from fibench.build import rehearsal, toolchain
 from fibench.build.cache import point_compilers_at
 from fibench.build.kernel import Kernel
+from fibench.errors import did_you_mean
 from fibench.evaluation import integrity
 from fibench.evaluation.arena import Arena
 from fibench.evaluation.channel import Channel, Message
@@ -169,7 +170,12 @@ class Worker:
         message = f"{type(error).__name__}: {error}".removesuffix(": ")
         solution = self._solution
         if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+            own = {Path(source.path).stem for source in solution.sources} | {"torch", "triton"}
+            if hint := did_you_mean(error.name, own - {error.name}, cutoff=0.8):
+                return "compile_error", message + hint
             return UNAVAILABLE, toolchain.needs_package(error.name)
+        if isinstance(error, PermissionError):
+            message += " (a solution can write only to its working and home folders)"
         if is_building and solution.spec.is_compiled:
             return "compile_error", _compiler_errors(message)
         runs_on_cpu = "cpu" in map(str.lower, solution.spec.target_hardware)

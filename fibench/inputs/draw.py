@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fibench.dataset.workload_check import open_blob
-from fibench.inputs.tensors import FP4, pack_fp4, torch_dtype
+from fibench.inputs.tensors import FP4, copyable, pack_fp4, torch_dtype
 from fibench.schema import BlobInput, Definition, ScalarInput, TensorSpec, Workload
 from fibench.schema.definition import shape_of
 from fibench.schema.record import digest
@@ -27,7 +27,7 @@ class Trial(NamedTuple):
     base: "Trial | None" = None
     """If given, only the data inputs are new, and `setup()` is not called again."""
     as_stored: bool = False
-    """Float data from blobs is used unchanged."""
+    """Data from blobs is used unchanged."""
 
 
 class Inputs:
@@ -63,6 +63,11 @@ class Inputs:
                 self.given[name] = self._random(name, spec).item() if source else None
         self.scalars = {n: v for n, v in self.given.items() if not isinstance(v, torch.Tensor)}
 
+    @property
+    def can_change(self) -> bool:
+        data = (name for name, role in self._roles.items() if role == "data")
+        return any(name not in self.given or self._can_vary(name) for name in data)
+
     def draw(self, trial: Trial) -> Values:
         """The values in argument order. Some are shared between trials, so none may be changed."""
         if trial.base and trial.base not in self._kept:
@@ -79,8 +84,8 @@ class Inputs:
             elif name not in self.given:
                 values[name] = self._random(name, spec, trial.scale if is_data else 1)
                 fresh.add(name)
-            elif is_data and not trial.as_stored and _can_jitter(self.given[name]):
-                values[name] = self._jittered(self.given[name])
+            elif is_data and not trial.as_stored and self._can_vary(name):
+                values[name] = self._varied(self.given[name])
                 fresh.add(name)
             else:
                 values[name] = self.given[name]
@@ -117,15 +122,26 @@ class Inputs:
             part.copy_(normal.clamp_(-2, 2) if dtype.itemsize == 1 else normal.mul_(scale))
         return tensor
 
-    def _jittered(self, stored: torch.Tensor) -> torch.Tensor:
-        """New values with the signs, zeros and rough sizes of the recorded ones."""
+    def _can_vary(self, name: str) -> bool:
+        stored = self.given[name]
+        if not isinstance(stored, torch.Tensor):
+            return False
+        # Shuffling could break a constraint, such as that offsets end at the total.
+        is_free = not any(name in constraint for constraint in self._definition.constraints)
+        return _can_jitter(stored) or (is_free and stored.dim() > 0 and len(stored) > 1)
+
+    def _varied(self, stored: torch.Tensor) -> torch.Tensor:
+        """Floats keep their signs, zeros and rough sizes. Other rows change places."""
+        if not _can_jitter(stored):
+            order = torch.randperm(len(stored), generator=self._generator, device=self._device)
+            return copyable(stored)[order].view(stored.dtype)
         wide = torch.float64 if stored.dtype == torch.float64 else torch.float32
         factors = torch.empty_like(stored, dtype=wide).uniform_(0.75, 1, generator=self._generator)
         return factors.mul_(stored.to(wide)).to(stored.dtype)
 
 
-def _can_jitter(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != FP4
+def _can_jitter(value: torch.Tensor) -> bool:
+    return value.is_floating_point() and value.dtype != FP4
 
 
 def _like(value: torch.Tensor, default: torch.Tensor, name: str) -> torch.Tensor:

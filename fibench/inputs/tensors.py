@@ -21,6 +21,10 @@ def as_words(tensor: torch.Tensor) -> torch.Tensor:
     return raw.view(torch.int64) if aligned else raw
 
 
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(as_words(first), as_words(second))
+
+
 def copyable(tensor: torch.Tensor) -> torch.Tensor:
     """torch has almost no kernels for FP4."""
     return tensor.view(torch.uint8) if tensor.dtype == FP4 else tensor

@@ -8,7 +8,6 @@ Each figure is a whole process, from start to exit, and the median of `--repeats
 import argparse
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orjson
 import psutil
 
@@ -158,20 +158,17 @@ def write_dataset(root: Path, traces: int, has_fibench_keys: bool) -> None:
             append_lines(dataset.traces_path(definition, solution.author), b"".join(lines))
 
 
-def measure(command: Sequence[str | Path], repeats: int) -> tuple[float, float]:
+def measure(command: Sequence[str | Path]) -> tuple[float, float]:
     """Seconds and peak resident MB."""
-    seconds, megabytes = [], []
-    for _ in range(repeats):
-        with tempfile.TemporaryFile() as output:
-            start = time.perf_counter()
-            process = subprocess.Popen(command, stdout=output, stderr=output)
-            _, status, usage = os.wait4(process.pid, 0)
-            seconds.append(time.perf_counter() - start)
-            megabytes.append(usage.ru_maxrss / 1024)
-            if status:
-                output.seek(0)
-                sys.exit(f"{command} failed:\n{output.read().decode()}")
-    return statistics.median(seconds), statistics.median(megabytes)
+    with tempfile.TemporaryFile() as output:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        if status:
+            output.seek(0)
+            sys.exit(f"{command} failed:\n{output.read().decode()}")
+    return seconds, usage.ru_maxrss / 1024
 
 
 def peak_with_children(command: Sequence[str | Path]) -> float:
@@ -199,11 +196,13 @@ def rows(root: Path, incumbent: Path | None, repeats: int) -> Iterator[list[str]
         ),
     }
     for job, (ours, theirs) in jobs.items():
-        seconds, megabytes = measure([sys.executable, *ours], repeats)
-        megabytes = max(megabytes, peak_with_children([sys.executable, *ours]))
+        commands = [[sys.executable, *ours], *([[incumbent, *theirs]] if incumbent else [])]
+        # In turns, so that whatever else the machine does falls on both.
+        runs = [[measure(command) for command in commands] for _ in range(repeats)]
+        (seconds, megabytes), *others = np.median(runs, axis=0)
+        megabytes = max(megabytes, peak_with_children(commands[0]))
         row = [job, f"{seconds:.2f} s", f"{megabytes:,.0f} MB"]
-        if incumbent:
-            their_seconds, their_megabytes = measure([incumbent, *theirs], repeats)
+        for their_seconds, their_megabytes in others:
             row += [f"{their_seconds:.1f} s", f"{their_megabytes:,.0f} MB"]
             row += [f"{their_seconds / seconds:.1f}x", f"1/{their_megabytes / megabytes:.1f}"]
         yield row

@@ -104,24 +104,29 @@ def kind_of(keys: Keys) -> Kind:
 
 def typed(keys: Keys, values: Collection[Any]) -> Column:
     kind = kind_of(keys)
+    if kind == "moment":
+        is_parsed = isinstance(values, np.ndarray) and values.dtype != object
+        naive = np.asarray(values) if is_parsed else moments(values)
+        return pd.Series(pd.DatetimeIndex(naive, tz="UTC"), copy=False)
     is_numeric = isinstance(values, np.ndarray) and values.dtype == float
     cells = pd.Series(values, dtype=float if is_numeric else object, copy=False)
     if kind in ("time", "float"):
         numbers = cells if is_numeric else pd.to_numeric(cells, errors="coerce").astype(float)
         # The format's writers put 0 for a time that they did not measure.
         return numbers.where(numbers > 0) if kind == "time" else numbers
-    if kind == "moment":
-        # FlashInfer-Bench writes no zone, and UTC is the guess that is the same on every machine.
-        moments = np.fromiter(map(_moment, values), object, len(values))
-        return pd.to_datetime(
-            pd.Series(moments, dtype=object, copy=False), utc=True, errors="coerce", cache=False
-        ).dt.as_unit("us")
     if kind == "int" and max(map(abs, filter(None, values)), default=0) < 2**63:
         return cells.astype("Int64")
     if kind == "name":
         names = pd.Index(sorted({str(name) for name in values if name is not None}), dtype=str)
         return pd.Series(pd.Categorical.from_codes(names.get_indexer(pd.Index(cells)), names))
     return cells.astype("boolean") if kind == "flag" else cells
+
+
+def moments(texts: Collection[str]) -> NDArray[np.datetime64]:
+    """In UTC. FlashInfer-Bench writes no zone, and that guess is the same on every machine."""
+    parsed = np.fromiter(map(_moment, texts), object, len(texts))
+    in_utc = pd.to_datetime(parsed, utc=True, errors="coerce", cache=False)
+    return in_utc.to_numpy("datetime64[us]")
 
 
 def table(rows: Sequence[Mapping[Keys, Any]]) -> dict[Keys, Column]:

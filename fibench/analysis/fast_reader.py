@@ -19,6 +19,7 @@ from fibench.analysis.columns import (
     Table,
     kind_of,
     leaves,
+    moments,
     table,
     taken,
     typed,
@@ -134,6 +135,8 @@ class FastReader:
             return _codes(self._distinct[keys], values, iter)
         if child.is_checked and kind in ("time", "float"):
             return np.array(values, float)
+        if kind == "moment":
+            return moments(values)
         return np.fromiter(values, object, len(values))
 
     def _columns(self) -> Iterator[tuple[Keys, Column]]:

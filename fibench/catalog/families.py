@@ -28,7 +28,11 @@ def resolve(name: str, given: Mapping[str, float]) -> tuple[Family, Constants]:
     if name not in FAMILIES:
         hint = did_you_mean(name, FAMILIES) or f"; there are {', '.join(FAMILIES)}"
         raise FibenchError(f"there is no family {name!r}{hint}")
-    family = FAMILIES[name]
+    return FAMILIES[name], checked_constants(FAMILIES[name], given)
+
+
+def checked_constants(family: Family, given: Mapping[str, float]) -> Constants:
+    name = family.name
     for key, value in given.items():
         if key not in family.constants:
             hint = did_you_mean(key, family.constants) or f"; it has {', '.join(family.constants)}"
@@ -41,19 +45,24 @@ def resolve(name: str, given: Mapping[str, float]) -> tuple[Family, Constants]:
     for requirement in family.requirements:
         if not requirement.is_met(constants):
             raise FibenchError(f"{name}: {requirement.text}")
-    return family, constants
+    return constants
 
 
 def with_family_rules(definition: Definition) -> Definition:
     """Gives a definition without hooks its family's rules, wherever it has set none of its own."""
-    if definition.hooks is not None:
-        return definition
+    if definition.hooks is None and (found := matching_family(definition)):
+        return _with_rules(definition, *found)
+    return definition
+
+
+def matching_family(definition: Definition) -> tuple[Family, Signature] | None:
+    """The family with this op type, and with inputs and outputs of these names and ranks."""
     for family in FAMILIES.values():
         if family.op_type == definition.op_type:
             for signature in (family.signature(family.constants), *family.other_signatures):
                 if _outline(signature) == _outline(definition):
-                    return _with_rules(definition, family, signature)
-    return definition
+                    return family, signature
+    return None
 
 
 def _outline(operation: Signature | Definition) -> list[dict[str, int | None]]:

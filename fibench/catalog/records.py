@@ -87,7 +87,7 @@ def make_solutions(
 
 def make_workload(definition: Definition, case: Case) -> tuple[Workload, dict[str, bytes]]:
     """The workload, and its blob, if it has one, by its path in the dataset."""
-    identity = uuid.UUID(digest([definition.name, case]), version=4)
+    identity = workload_id(definition, case)
     op_type, name = file_name(definition.op_type), file_name(definition.name)
     path = f"blob/workloads/{op_type}/{name}/{name}_{identity.hex}.safetensors"
     sizes, arrays = dict(case), {}
@@ -104,6 +104,10 @@ def make_workload(definition: Definition, case: Case) -> tuple[Workload, dict[st
     axes = {axis: sizes[axis] for axis in definition.var_axes}
     workload = Workload.model_validate({"axes": axes, "inputs": inputs, "uuid": str(identity)})
     return workload, {path: save(arrays)} if arrays else {}
+
+
+def workload_id(definition: Definition, case: Case) -> uuid.UUID:
+    return uuid.UUID(digest([definition.name, case]), version=4)
 
 
 def _source(kernel: Kernel, inputs: list[str], constants: Constants, *, with_setup: bool) -> str:

@@ -62,7 +62,7 @@ def mla_decode(constants: Constants) -> Iterator[Case]:
 def paged_prefill(constants: Constants) -> Iterator[Case]:
     for case, lengths in _prefills(constants):
         # A server's pool does not shrink with the batch.
-        tables = _page_tables(constants["page_size"], lengths, max(2 * sum(lengths), 4096))
+        tables = page_tables(constants["page_size"], lengths, max(2 * sum(lengths), 4096))
         if "num_kv_heads" in constants:
             tables["kv_last_page_len"].append(0)
         yield case | tables
@@ -79,8 +79,8 @@ def _decode(constants: Constants, sizes: Mapping[int, Sequence[tuple[int, int]]]
             decoded = tokens // batch_size // 4
             prompts = skewed_lengths(batch_size, tokens - decoded * batch_size)
             lengths = [prompt + decoded for prompt in prompts]
-            tables = _page_tables(constants["page_size"], lengths, room, decoded)
-            yield tables | {"batch_size": batch_size, "sm_scale": _sm_scale(constants)}
+            tables = page_tables(constants["page_size"], lengths, room, decoded)
+            yield tables | {"batch_size": batch_size, "sm_scale": softmax_scale(constants)}
 
 
 def _prefills(constants: Constants) -> Iterator[tuple[Case, list[int]]]:
@@ -88,11 +88,11 @@ def _prefills(constants: Constants) -> Iterator[tuple[Case, list[int]]]:
     for count, new, cached in _PREFILL_SIZES:
         queries = skewed_lengths(count, new)
         prefixes = [length - 1 for length in skewed_lengths(count, cached + count)]
-        case = {"qo_indptr": offsets(queries), "total_q": new, "sm_scale": _sm_scale(constants)}
+        case = {"qo_indptr": offsets(queries), "total_q": new, "sm_scale": softmax_scale(constants)}
         yield case, [sum(parts) for parts in zip(prefixes, queries, strict=True)]
 
 
-def _page_tables(page_size: int, lengths: list[int], room: int, decoded: int = 0) -> Case:
+def page_tables(page_size: int, lengths: list[int], room: int, decoded: int = 0) -> Case:
     counts = [ceil(length / page_size) for length in lengths]
     num_pages = max(sum(counts), ceil(room / page_size))
     return {
@@ -103,5 +103,5 @@ def _page_tables(page_size: int, lengths: list[int], room: int, decoded: int = 0
     }
 
 
-def _sm_scale(constants: Constants) -> float:
+def softmax_scale(constants: Constants) -> float:
     return float(constants["head_dim"] ** -0.5) if "head_dim" in constants else LATENT_SM_SCALE

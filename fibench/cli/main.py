@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fibench.cli import catalog, evaluate, registry, results
+from fibench.cli import catalog, evaluate, registry, results, sweep
 from fibench.cli.output import warn
 from fibench.errors import FibenchError
 from fibench.version import __version__
@@ -15,6 +15,7 @@ COMMAND_GROUPS = (
     registry,
     catalog,
     results,
+    sweep,
 )
 
 

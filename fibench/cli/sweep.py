@@ -1,0 +1,220 @@
+"""Commands that sweep shapes and batches, and that export results."""
+
+from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fibench.cli.evaluate import add_evaluation_options, evaluation_options, progress_bar
+from fibench.cli.options import Commands, add_command
+from fibench.cli.output import figure, print_json, print_table, say, warn
+from fibench.errors import FibenchError
+
+if TYPE_CHECKING:
+    from fibench.sweep import Outcome, Sweep
+    from fibench.sweep.projection import Projection
+
+_MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "sweep", sweep, json=True)
+    parser.add_argument("--definition", metavar="NAME")
+    parser.add_argument("--family", metavar="NAME", help="one that `fibench define` lists")
+    parser.add_argument(
+        "--solution", "--solutions", metavar="NAME|FILE|LIBRARY", help="(default: all)", **_MANY
+    )
+    parser.add_argument(
+        "--axis",
+        type=_axis,
+        metavar="NAME=VALUES",
+        help="a size or a family's constant: rows=1,3,4k or rows=1..4k or rows=10..1000x10",
+        **_MANY,
+    )
+    parser.add_argument("--dtype", metavar="DTYPE", help="bfloat16, float16, float32", **_MANY)
+    parser.add_argument(
+        "--sample", type=int, metavar="N", help="draw cases that find bugs, and shrink failures"
+    )
+    parser.add_argument(
+        "--batch-spec", metavar="SPEC", help="mixed batches, such as q64_8q1s512", **_MANY
+    )
+    parser.add_argument("--tp", metavar="N,N", help="tensor-parallel sizes (default: 1)")
+    parser.add_argument(
+        "--prune",
+        action=BooleanOptionalAction,
+        default=True,
+        help="skip cases beyond one that ran out of memory or time, or was unsupported",
+    )
+    add_evaluation_options(parser)
+
+    parser = add_command(commands, "export", export)
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help=".csv or .parquet (default: print CSV)"
+    )
+    parser.add_argument("--layout", choices=["traces", "mixed-batches"], default="traces")
+    parser.add_argument("--definition", metavar="NAME", **_MANY)
+    parser.add_argument("--solution", metavar="NAME", **_MANY)
+    parser.add_argument("--hardware", metavar="NAME", help="a part of the name will do: H100")
+    parser.add_argument("--latest", action="store_true", help="only current results, once each")
+    parser.add_argument(
+        "--time", metavar="FIELD", help="for mixed-batches (default: kernel_gpu_ms or kernel_ms)"
+    )
+
+
+def sweep(arguments: Namespace) -> int:
+    """Evaluate solutions on a grid of shapes, on sampled cases, or on mixed batches."""
+    from fibench.evaluation.processes import ForkServer
+
+    axes = dict(arguments.axis or ())
+    if len(axes) < len(arguments.axis or ()):
+        raise FibenchError("give each axis once, with all its values: rows=1,2,4")
+    if arguments.batch_spec and arguments.sample is not None:
+        raise FibenchError("--sample does not go with --batch-spec")
+    if arguments.tp is not None and not arguments.batch_spec:
+        raise FibenchError("--tp goes with --batch-spec")
+    # It starts its imports while this process does its own.
+    server = ForkServer()
+    from fibench import sweep as library
+    from fibench.evaluation.evaluator import Evaluator
+
+    with (
+        Evaluator(arguments.dataset, arguments.device, on_notice=warn, server=server) as evaluator,
+        progress_bar(arguments.definition or arguments.family or "batches") as on_progress,
+    ):
+        options: dict[str, Any] = evaluation_options(arguments) | {
+            "definition": arguments.definition,
+            "family": arguments.family,
+            "axes": axes,
+            "solutions": arguments.solution,
+            "dtypes": arguments.dtype and ",".join(arguments.dtype),
+            "prune": arguments.prune,
+            "on_progress": on_progress,
+        }
+        if arguments.batch_spec:
+            tp = 1 if arguments.tp is None else arguments.tp
+            found = library.sweep_batches(evaluator, arguments.batch_spec, tp=tp, **options)
+        else:
+            found = library.sweep(evaluator, sample=arguments.sample, **options)
+    batches = _projections(found) if arguments.batch_spec else []
+    if arguments.json:
+        print_json(found.to_dict() | {"batches": [row.to_dict() for row in batches]})
+    else:
+        _print_sweep(found)
+        _print_batches(batches)
+    return 1 if found.has_failures else 0 if found.passed else 2
+
+
+def export(arguments: Namespace) -> None:
+    """Write results as CSV or Parquet."""
+    from fibench.analysis import export, latest, loading
+    from fibench.analysis.selection import Selection
+    from fibench.analysis.sources import TraceSource
+    from fibench.analysis.tables import as_csv
+
+    is_flat = arguments.layout == "traces"
+    if arguments.time and is_flat:
+        raise FibenchError("--time goes with --layout mixed-batches")
+    if arguments.output:
+        export.file_format(arguments.output)
+    source = TraceSource(arguments.dataset)
+    names = {"definition": arguments.definition, "solution": arguments.solution}
+    wanted = Selection.of(hardware=arguments.hardware, **names if is_flat else {})
+    traces = loading.read(source, wanted)
+    for problem in source.problems:
+        warn(str(problem))
+    loading.require_each(traces, wanted, source)
+    if is_flat:
+        table = export.flat_traces(
+            latest(traces) if arguments.latest else traces, source.definitions
+        )
+    else:
+        table = export.mixed_batches(
+            traces, arguments.time, models=arguments.definition, solutions=arguments.solution
+        )
+    if arguments.output:
+        export.write_table(table, arguments.output)
+        say(f"Wrote {len(table):,} rows to {arguments.output}")
+    else:
+        say(as_csv(table).rstrip("\r\n"))
+
+
+def _axis(text: str) -> tuple[str, str]:
+    name, has_values, values = text.partition("=")
+    if not has_values:
+        raise ArgumentTypeError(f"{text!r} must look like rows=1,2,4")
+    return name.strip(), values
+
+
+def _projections(found: "Sweep") -> list["Projection"]:
+    from fibench.analysis.export import projections
+    from fibench.analysis.loading import frame_of
+
+    return projections(frame_of(found.traces))
+
+
+def _print_sweep(found: "Sweep") -> None:
+    from fibench.cli.summary import print_summary
+    from fibench.dataset.browsing import cell
+
+    for definition, results in found.by_definition().items():
+        print_summary(definition, results)
+        say()
+    _print_grid(found.outcomes)
+    for (state, cause), (first, *others) in found.unmeasured().items():
+        more = f" and {len(others)} more" if others else ""
+        say(f"\n{state.upper()} {first.label} on {cell(first.point)}{more}: {cause}")
+    for cause, (point, *rest) in found.left_out_by_cause().items():
+        say(f"\nLEFT OUT {cell(point)}{f' and {len(rest)} more' if rest else ''}: {cause}")
+    if found.coverage:
+        covered, total = found.coverage
+        say(f"\nThe sample covers {covered:,} of {total:,} pairs of values.")
+    for original, smallest in found.counterexamples:
+        say(f"\nSMALLEST FAILURE {smallest.label} ({smallest.cause}) on {cell(smallest.point)}")
+        if smallest is not original:
+            say(f"  It was shrunk from {cell(original.point)}.")
+        evaluation = smallest.evaluation
+        assert smallest.trace
+        assert evaluation.provenance
+        say(f"  {evaluation.message}")
+        say(
+            f"  To replay it, give `fibench eval`: --definition {smallest.definition} "
+            f"--workload {smallest.trace.workload.uuid} --seed {evaluation.provenance.seed}"
+        )
+
+
+def _print_grid(outcomes: list["Outcome"]) -> None:
+    """A row for each case, and a column for each solution that could run."""
+    runnable = [outcome for outcome in outcomes if outcome.state != "unavailable"]
+    times = [o.evaluation.performance for o in runnable if o.state == "passed"]
+    time = "kernel_gpu_ms" if any(p and p.kernel_gpu_ms for p in times) else "kernel_ms"
+    labels = list(dict.fromkeys(outcome.label for outcome in runnable))
+    rows: dict[tuple[object, ...], dict[str, str]] = {}
+    for outcome in runnable:
+        text = str(outcome.cause) if outcome.state == "failed" else outcome.state
+        if outcome.state == "passed":
+            text = figure(getattr(outcome.evaluation.performance, time))
+        rows.setdefault(tuple(outcome.point.values()), {})[outcome.label] = text
+    if rows:
+        names = list(runnable[0].point)
+        say(f"Each case, with the {time} of those that passed:")
+        body = ([*point, *(row.get(label, "-") for label in labels)] for point, row in rows.items())
+        print_table([*names, *labels], body, left=len(names))
+
+
+def _print_batches(batches: list["Projection"]) -> None:
+    if not batches:
+        return
+    header = ["solution", "tp", "batch_spec", "T", "P", "D", "append", "prefill", "decode"]
+    rows = [
+        [
+            *(row.fused.solution, row.fused.tp, row.fused.spec),
+            *map(
+                figure, (row.fused.ms, row.prefill_ms, row.decode_ms, row.append and row.append.ms)
+            ),
+            *map(figure, (row.projected_prefill_ms, row.projected_decode_ms, row.ratio)),
+        ]
+        for row in batches
+    ]
+    say()
+    print_table([*header, "T/(P+D)"], rows, left=3)
+    say("In ms: T is the fused call, and P and D are its prefills and its decodes alone.")
+    say("`prefill` and `decode` split T as P to D. Trust that only where T/(P+D) is near 1.")

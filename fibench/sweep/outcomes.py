@@ -1,0 +1,133 @@
+"""What a sweep found."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from fibench.dataset.browsing import cell
+from fibench.evaluation.evaluator import Results
+from fibench.evaluation.protocol import Skip
+from fibench.schema import Evaluation, Trace
+from fibench.sweep.sampling import Coverage, Point
+
+State = Literal["passed", "failed", "pruned", "unchecked", "unavailable", "not_run"]
+LIMITS = ("out_of_memory", "unsupported", "timeout")
+"""The reasons for failing that a larger case would share."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One solution on one case. Only a pass and a failure have a trace."""
+
+    point: Point
+    definition: str
+    solution: str
+    label: str
+    """The solution's name across the sweep's definitions."""
+    state: State
+    cause: str | None = None
+    trace: Trace | None = None
+    is_resumed: bool = False
+
+    @property
+    def evaluation(self) -> Evaluation:
+        """Of a pass or a failure."""
+        assert self.trace
+        assert self.trace.evaluation
+        return self.trace.evaluation
+
+    @property
+    def is_limit(self) -> bool:
+        return self.state == "unchecked" or (self.state == "failed" and self.cause in LIMITS)
+
+    @property
+    def is_fault(self) -> bool:
+        """The reference or the workload is broken or too large, so nothing is known."""
+        return self.state in ("unchecked", "not_run")
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"trace": self.trace and self.trace.to_dict()}
+
+
+class Counterexample(NamedTuple):
+    found: Outcome
+    smallest: Outcome
+
+
+class LeftOut(NamedTuple):
+    """A point of the grid that is no valid workload."""
+
+    point: Point
+    cause: str
+
+
+@dataclass
+class Sweep:
+    outcomes: list[Outcome]
+    left_out: list[LeftOut] = field(default_factory=list)
+    counterexamples: list[Counterexample] = field(default_factory=list)
+    coverage: Coverage | None = None
+
+    def __repr__(self) -> str:
+        passed = sum(outcome.state == "passed" for outcome in self.outcomes)
+        return f"<Sweep: {passed} of {len(self.outcomes)} passed>"
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [outcome.trace for outcome in self.outcomes if outcome.trace]
+
+    @property
+    def has_failures(self) -> bool:
+        return any(outcome.state == "failed" for outcome in self.outcomes)
+
+    @property
+    def passed(self) -> bool:
+        """Something was evaluated, all of it passed, and nothing went unchecked."""
+        has_faults = any(outcome.is_fault for outcome in self.outcomes)
+        return bool(self.traces) and not self.has_failures and not has_faults
+
+    def by_definition(self) -> dict[str, Results]:
+        """The traces, and the solutions that this machine cannot run."""
+        groups: dict[str, list[Outcome]] = {}
+        for outcome in self.outcomes:
+            groups.setdefault(outcome.definition, []).append(outcome)
+        return {name: _as_results(outcomes) for name, outcomes in groups.items()}
+
+    def unmeasured(self) -> dict[tuple[State, str | None], list[Outcome]]:
+        """What was pruned, went unchecked or was not run, by state and cause."""
+        groups: dict[tuple[State, str | None], list[Outcome]] = {}
+        for outcome in self.outcomes:
+            if outcome.state == "pruned" or outcome.is_fault:
+                groups.setdefault((outcome.state, outcome.cause), []).append(outcome)
+        return groups
+
+    def left_out_by_cause(self) -> dict[str, list[Point]]:
+        groups: dict[str, list[Point]] = {}
+        for point, cause in self.left_out:
+            groups.setdefault(cause, []).append(point)
+        return groups
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "outcomes": [outcome.to_dict() for outcome in self.outcomes],
+            "left_out": [entry._asdict() for entry in self.left_out],
+            "counterexamples": [
+                {"found": found.to_dict(), "smallest": smallest.to_dict()}
+                for found, smallest in self.counterexamples
+            ],
+            "coverage": self.coverage and self.coverage._asdict(),
+        }
+
+
+def _as_results(outcomes: Iterable[Outcome]) -> Results:
+    results = Results(seed=0, total=0, skipped=[])
+    skips: dict[tuple[str, str], list[str]] = {}
+    for outcome in outcomes:
+        results.total += 1
+        results.resumed += outcome.is_resumed
+        if outcome.trace:
+            results.append(outcome.trace)
+        elif outcome.state == "unavailable":
+            skips.setdefault((outcome.solution, str(outcome.cause)), []).append(cell(outcome.point))
+    results.skipped += [Skip(name, cases, cause) for (name, cause), cases in skips.items()]
+    return results

@@ -1,0 +1,130 @@
+"""Splits a fused call's time between its prefills and its decodes, by their times alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fibench.sweep.batch_spec import BatchSpec
+
+_REPRESENTATION = "one_fused_call_split_by_its_pure_prefill_and_decode_times"
+
+
+class Timing(NamedTuple):
+    """One result on a batch's workload. A failure has no times."""
+
+    model: str
+    tp: int
+    spec: BatchSpec
+    operation: str
+    hardware: str
+    solution: str
+    solution_hash: str
+    time: str | None
+    clock: str | None
+    ms: float | None
+    median_ms: float | None
+
+    def partner(self, spec: BatchSpec) -> tuple[object, ...]:
+        """What a result on `spec` must share with this one to be set beside it."""
+        return (self.model, self.tp, spec, self.hardware, self.time, self.clock)
+
+
+@dataclass(frozen=True)
+class Projection:
+    fused: Timing
+    prefill_ms: float | None
+    decode_ms: float | None
+    append: Timing | None
+    """The fastest, of whichever solution."""
+
+    @property
+    def ratio(self) -> float | None:
+        """T/(P+D). The further from 1, the less the split means."""
+        parts = [
+            ms
+            for part, ms in (
+                (self.fused.spec.prefill, self.prefill_ms),
+                (self.fused.spec.decode, self.decode_ms),
+            )
+            if part.segments
+        ]
+        if self.fused.ms is None or None in parts:
+            return None
+        return self.fused.ms / sum(filter(None, parts))
+
+    @property
+    def projected_prefill_ms(self) -> float | None:
+        return self._projected(self.prefill_ms)
+
+    @property
+    def projected_decode_ms(self) -> float | None:
+        return self._projected(self.decode_ms)
+
+    def to_dict(self) -> dict[str, Any]:
+        """First the columns of a mixed-batch profile for Frontier, then what that leaves out."""
+        fused, prefill, decode = self.fused, self.fused.spec.prefill, self.fused.spec.decode
+        shares = (self.projected_prefill_ms, self.projected_decode_ms)
+        return {
+            "num_tensor_parallel_workers": fused.tp,
+            "batch_spec": str(fused.spec),
+            "num_prefill_seqs": prefill.sequences,
+            "num_decode_seqs": decode.sequences,
+            "total_prefill_tokens": prefill.queries,
+            "total_decode_tokens": decode.queries,
+            "decode_avg_kv_cache_size": decode.keys / decode.sequences if decode.segments else None,
+            "attention_core_mean_ms": fused.ms,
+            "attention_core_mean_as_median_ms": fused.median_ms,
+            "kv_cache_update_median_ms": self.append and self.append.median_ms,
+            "pure_prefill_reference_mean_ms": self.prefill_ms,
+            "pure_decode_reference_mean_ms": self.decode_ms,
+            "projected_prefill_mean_ms": self.projected_prefill_ms,
+            "projected_decode_mean_ms": self.projected_decode_ms,
+            "projection_sum_error_ms": self.ratio and sum(filter(None, shares)) - (fused.ms or 0),
+            "representation": _REPRESENTATION,
+            "fused_to_parts_ratio": self.ratio,
+            "model": fused.model,
+            "solution": fused.solution,
+            "kv_cache_update_solution": self.append and self.append.solution,
+            "hardware": fused.hardware,
+            "time": fused.time,
+            "clock": fused.clock,
+        }
+
+    def _projected(self, pure_ms: float | None) -> float | None:
+        return None if pure_ms is None or self.ratio is None else pure_ms * self.ratio
+
+
+def project(timings: Iterable[Timing]) -> list[Projection]:
+    """A row for each solution on each batch, but for those measured only as a part of another."""
+    attention: dict[tuple[object, ...], Timing] = {}
+    appends: dict[tuple[object, ...], list[Timing]] = {}
+    asked_for = set()
+    for timing in timings:
+        if timing.operation == "attention":
+            attention[timing.solution, timing.solution_hash, *timing.partner(timing.spec)] = timing
+        else:
+            asked_for.add((timing.model, timing.tp, timing.spec))
+            if timing.ms:
+                appends.setdefault(timing.partner(timing.spec), []).append(timing)
+
+    def alone(fused: Timing, part: BatchSpec) -> float | None:
+        found = attention.get((fused.solution, fused.solution_hash, *fused.partner(part)))
+        return found.ms if found else None
+
+    rows = [
+        Projection(
+            fused,
+            alone(fused, fused.spec.prefill),
+            alone(fused, fused.spec.decode),
+            min(appends.get(fused.partner(fused.spec), ()), key=lambda t: t.ms or 0, default=None),
+        )
+        for fused in attention.values()
+        if (fused.spec.prefill.segments and fused.spec.decode.segments)
+        or (fused.model, fused.tp, fused.spec) in asked_for
+    ]
+    return sorted(rows, key=lambda row: _place(row.fused))
+
+
+def _place(fused: Timing) -> tuple[str, str, int, int, int, str, str]:
+    sizes = (fused.spec.keys, fused.spec.queries, str(fused.spec))
+    return (fused.hardware, fused.model, fused.tp, *sizes, fused.solution)

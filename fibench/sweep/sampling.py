@@ -1,0 +1,104 @@
+"""Choosing few cases that are likely to find bugs. Only values come in, so no device is needed."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from itertools import chain, combinations, zip_longest
+from math import prod
+from random import Random
+from typing import Any, NamedTuple
+
+Point = dict[str, Any]
+Pools = Mapping[str, Sequence[Any]]
+Choice = tuple[str, Hashable]
+
+_TILES = (*(2**power for power in range(1, 31)), 48, 96, 192, 384)
+_PRIMES = (2, 3, 5, 7, 13, 37, 61, 101, 251, 509, 1021, 2053, 4099, 8209, 16411, 32771, 65537)
+# The head counts, head sizes, hidden sizes, MLP widths and vocabularies of common models.
+_MODEL_SIZES = (
+    *(12, 24, 28, 40, 72, 80, 160, 576, 768, 1536, 2560, 2880, 3072, 3584, 5120, 7168),
+    *(11008, 12288, 14336, 18432, 28672, 32000, 50257, 128256, 129280, 151936),
+)
+_MOST_OWN_SIZES = 8
+_TRIES_FOR_A_PAIR = 4
+# Pairs that no valid case holds are given up, and after this many in a row, so is the sample.
+_PATIENCE = 500
+
+
+class Coverage(NamedTuple):
+    """Of the pairs of values of two axes, or of the values if only one axis varies."""
+
+    covered: int
+    total: int
+
+
+def telling_sizes(low: int, high: int, own: Collection[int], random: Random) -> list[int]:
+    """Sizes between the two, with each kind near the front so that a small sample has them all."""
+    fitting = sorted({size for size in own if low <= size <= high})
+    kinds = (
+        [tile + 1 for tile in _TILES],
+        [tile - 1 for tile in _TILES],
+        _TILES,
+        _PRIMES,
+        [*_MODEL_SIZES, *random.sample(fitting, min(len(fitting), _MOST_OWN_SIZES))],
+    )
+    within = [[size for size in kind if low <= size <= high] for kind in kinds]
+    for kind in within:
+        random.shuffle(kind)
+    first, *rounds = [*zip_longest(*within)] or [()]
+    ordered = (low, *first, high, *chain(*rounds))
+    return list(dict.fromkeys(size for size in ordered if size is not None))
+
+
+def cover_pairs(
+    pools: Pools, count: int, is_valid: Callable[[Point], bool], random: Random
+) -> tuple[list[Point], Coverage]:
+    """Up to `count` points. Each starts from a pair that none has yet, and greedily adds more."""
+    varying = [name for name, pool in pools.items() if len(pool) > 1] or list(pools)
+    groups = list(combinations(varying, min(2, len(varying))))
+    covered: set[frozenset[Choice]] = set()
+    uses: Counter[Choice] = Counter()
+
+    def best(name: str, point: Point) -> Any:
+        def merit(value: Any) -> tuple[int, int, float]:
+            pairs = (frozenset({(name, value), other}) for other in point.items())
+            return sum(pair not in covered for pair in pairs), -uses[name, value], random.random()
+
+        return max(pools[name], key=merit)
+
+    def completions(anchor: Point) -> Iterator[Point]:
+        greedy = dict(anchor)
+        for name in pools:
+            if name not in anchor:
+                greedy[name] = best(name, greedy)
+        yield {name: greedy[name] for name in pools}
+        if len(varying) > len(anchor):
+            for _ in range(_TRIES_FOR_A_PAIR):
+                yield {name: random.choice(pool) for name, pool in pools.items()} | anchor
+            yield {name: pool[0] for name, pool in pools.items()} | anchor
+
+    points: list[Point] = []
+    misses = 0
+    for anchor in chain.from_iterable(zip_longest(*(_diagonals(pools, g) for g in groups))):
+        if len(points) == count or misses == _PATIENCE:
+            break
+        if anchor is None or frozenset(anchor.items()) in covered:
+            continue
+        point = next(filter(is_valid, completions(anchor)), None)
+        misses = misses + 1 if point is None else 0
+        if point is not None:
+            points.append(point)
+            uses.update(point.items())
+            covered |= {frozenset((name, point[name]) for name in group) for group in groups}
+    total = sum(prod(len(pools[name]) for name in group) for group in groups)
+    return points, Coverage(len(covered), total)
+
+
+def _diagonals(pools: Pools, names: Sequence[str]) -> Iterator[Point]:
+    """Every combination of up to two pools, with each value seen before any is seen twice."""
+    if len(names) < 2:
+        yield from ({name: value} for name in names for value in pools[name]) if names else [{}]
+        return
+    short, long = sorted(names, key=lambda name: len(pools[name]))
+    for shift in range(len(pools[short])):
+        for index, value in enumerate(pools[long]):
+            yield {long: value, short: pools[short][(index + shift) % len(pools[short])]}

@@ -124,7 +124,10 @@ def typed(keys: Keys, values: Collection[Any]) -> Column:
 
 def moments(texts: Collection[str]) -> NDArray[np.datetime64]:
     """In UTC. FlashInfer-Bench writes no zone, and that guess is the same on every machine."""
-    parsed = np.fromiter(map(_moment, texts), object, len(texts))
+    try:
+        parsed = np.fromiter(map(datetime.fromisoformat, texts), object, len(texts))
+    except ValueError:
+        parsed = np.fromiter(map(_moment, texts), object, len(texts))
     in_utc = pd.to_datetime(parsed, utc=True, errors="coerce", cache=False)
     return in_utc.to_numpy("datetime64[us]")
 

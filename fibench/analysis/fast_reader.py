@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from itertools import count
-from operator import attrgetter
+from contextlib import suppress
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
 from msgspec import DecodeError
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from pydantic_core import from_json
@@ -102,23 +103,20 @@ class FastReader:
     def _check_shapes(self, structs: list[Any], chunk: Chunk) -> None:
         """Which parts a status needs is the record's rule, so it judges one line of each kind."""
         evaluations = [struct.evaluation for struct in structs]
-        shapes = {
-            (e.status, e.correctness is None, e.performance is None): index
-            for index, e in enumerate(evaluations)
-        }
-        for shape in shapes.keys() - self._valid_shapes:
-            if not isinstance(parse(chunk, shapes[shape]), Trace):
+        shapes = [(e.status, e.correctness is None, e.performance is None) for e in evaluations]
+        for shape in set(shapes) - self._valid_shapes:
+            if not isinstance(parse(chunk, shapes.index(shape)), Trace):
                 raise ValueError("a status lacks its parts")
             self._valid_shapes.add(shape)
 
     def _split(self, branch: Branch, structs: list[Any]) -> Iterator[tuple[Keys, NDArray[Any]]]:
         blank, nothing = branch.blank, [None] * len(structs)
-        if not all(structs):
-            structs = [struct or blank for struct in structs]
-        for name, child in branch.children.items():
+        # One flat list is the quickest way from rows to columns.
+        cells = list(chain.from_iterable(map(astuple, [struct or blank for struct in structs])))
+        for index, child in enumerate(branch.children):
             if isinstance(child, Cell) and not self._needs(child.keys):
                 continue
-            if (values := list(map(attrgetter(name), structs))) == nothing:
+            if (values := cells[index :: len(branch.children)]) == nothing:
                 continue
             if isinstance(child, Branch):
                 yield from self._split(child, values)
@@ -159,10 +157,18 @@ class FastReader:
 def _codes(
     numbering: Mapping[Any, int], values: list[Any], keys_of: Callable[[list[Any]], Iterator[Any]]
 ) -> NDArray[np.int32]:
-    # Comparing is quicker than hashing, and often a whole chunk has one value.
-    if values == values[:1] * len(values):
-        return np.full(len(values), numbering[next(keys_of(values[:1]))], np.int32)
-    return np.fromiter(map(numbering.__getitem__, keys_of(values)), np.int32, len(values))
+    cycle = values[: _period(values)]
+    codes = np.fromiter(map(numbering.__getitem__, keys_of(cycle)), np.int32, len(cycle))
+    return np.tile(codes, -(-len(values) // len(cycle)))[: len(values)]
+
+
+def _period(values: list[Any]) -> int:
+    """Comparing is quicker than hashing, and lines often repeat one value or one list of them."""
+    with suppress(ValueError):
+        period = values.index(values[0], 1)
+        if values[period:] == values[:-period]:
+            return period
+    return len(values)
 
 
 def _as_bytes(raws: list[Any]) -> Iterator[bytes]:

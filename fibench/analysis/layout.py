@@ -69,7 +69,8 @@ class Part:
 @dataclass(frozen=True)
 class Branch:
     struct: type[Struct]
-    children: dict[str, "Cell | Part | Branch"]
+    children: list["Cell | Part | Branch"]
+    """In the order of the struct's fields."""
     blank: Struct
     """Stands in where a line lacks the branch."""
 
@@ -139,7 +140,7 @@ def _branch(members: dict[str, _Member]) -> Branch:
         (name, member.annotation, *member.default) for name, member in members.items()
     ]
     struct = defstruct("Mirror", fields, kw_only=True, gc=False, forbid_unknown_fields=True)
-    children = {name: member.child for name, member in members.items()}
+    children = [member.child for member in members.values()]
     return Branch(struct, children, struct(**dict.fromkeys(members)))
 
 

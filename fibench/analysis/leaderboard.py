@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,14 +35,17 @@ _AUTHORS = [*BASIS[1:], "rank", "author", "solved", "definitions", "complete", *
 class Report:
     leaderboard: pd.DataFrame
     """A row for each solution on each board: a definition, a hardware, a time and a clock."""
-    best: pd.DataFrame
-    """A row for each workload on each board."""
     authors: pd.DataFrame
     """A row for each author on each hardware, time and clock."""
     notes: list[str]
     results: pd.DataFrame
     """The traces that count."""
-    boards: list[Board] = field(default_factory=list)
+    boards: list[Board]
+
+    @cached_property
+    def best(self) -> pd.DataFrame:
+        """A row for each workload on each board."""
+        return _best(self.boards, self.results)
 
     def __repr__(self) -> str:
         return f"<Report: {len(self.boards)} leaderboards from {len(self.results):,} results>"
@@ -75,7 +79,6 @@ def rank(traces: pd.DataFrame, *, time: str | None = None, baseline: str | None 
         )
     return Report(
         pd.DataFrame([row for rows in standings for row in rows], columns=_LEADERBOARD),
-        _best(found, results),
         pd.DataFrame(_authors(standings), columns=_AUTHORS),
         notes,
         results,

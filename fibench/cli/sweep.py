@@ -165,8 +165,8 @@ def _print_sweep(found: "Sweep") -> None:
     for cause, (point, *rest) in found.left_out_by_cause().items():
         say(f"\nLEFT OUT {cell(point)}{f' and {len(rest)} more' if rest else ''}: {cause}")
     if found.coverage:
-        covered, total = found.coverage
-        say(f"\nThe sample covers {covered:,} of {total:,} pairs of values.")
+        covered, total, of = found.coverage
+        say(f"\nThe sample covers {covered:,} of {total:,} {of}.")
     for original, smallest in found.counterexamples:
         say(f"\nSMALLEST FAILURE {smallest.label} ({smallest.cause}) on {cell(smallest.point)}")
         if smallest is not original:
@@ -176,7 +176,8 @@ def _print_sweep(found: "Sweep") -> None:
         assert evaluation.provenance
         say(f"  {evaluation.message}")
         say(
-            f"  To replay it, give `fibench eval`: --definition {smallest.definition} "
+            f"  To replay it, give `fibench eval` the solution and: "
+            f"--definition {smallest.definition} "
             f"--workload {smallest.trace.workload.uuid} --seed {evaluation.provenance.seed}"
         )
 

@@ -171,7 +171,9 @@ def _free_axes(
     if subject.family:
         # Scalars, such as a softmax's scale, follow from the constants.
         cases = subject.family.cases(variant.constants)
-        examples = [make_workload(variant.definition, case)[0] for case in cases]
+        # Blobs are made with NumPy, which lacks bfloat16, so they keep the family's own dtype.
+        definition = subject.variant(variant.constants).definition
+        examples = [make_workload(definition, case)[0] for case in cases]
     return FreeAxes(variant, examples, named, subject.dataset.root)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from itertools import chain, combinations, zip_longest
 from math import prod
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Point = dict[str, Any]
 Pools = Mapping[str, Sequence[Any]]
@@ -19,16 +19,17 @@ _MODEL_SIZES = (
     *(11008, 12288, 14336, 18432, 28672, 32000, 50257, 128256, 129280, 151936),
 )
 _MOST_OWN_SIZES = 8
-_TRIES_FOR_A_PAIR = 4
+_REPAIRS = 24
+_REDRAWS = 8
 # Pairs that no valid case holds are given up, and after this many in a row, so is the sample.
 _PATIENCE = 500
 
 
 class Coverage(NamedTuple):
-    """Of the pairs of values of two axes, or of the values if only one axis varies."""
-
     covered: int
     total: int
+    of: Literal["pairs of values", "values"]
+    """Pairs, unless only one axis varies."""
 
 
 def telling_sizes(low: int, high: int, own: Collection[int], random: Random) -> list[int]:
@@ -66,19 +67,24 @@ def cover_pairs(
         return max(pools[name], key=merit)
 
     def completions(anchor: Point) -> Iterator[Point]:
+        """The best one, and in case that is invalid, some that are ever further from it."""
         greedy = dict(anchor)
         for name in pools:
             if name not in anchor:
                 greedy[name] = best(name, greedy)
-        yield {name: greedy[name] for name in pools}
-        if len(varying) > len(anchor):
-            for _ in range(_TRIES_FOR_A_PAIR):
+        yield (greedy := {name: greedy[name] for name in pools})
+        if changes := [(n, value) for n in varying if n not in anchor for value in pools[n]]:
+            for name, value in random.sample(changes, min(len(changes), _REPAIRS)):
+                yield greedy | {name: value}
+            for _ in range(_REDRAWS):
                 yield {name: random.choice(pool) for name, pool in pools.items()} | anchor
             yield {name: pool[0] for name, pool in pools.items()} | anchor
 
     points: list[Point] = []
     misses = 0
-    for anchor in chain.from_iterable(zip_longest(*(_diagonals(pools, g) for g in groups))):
+    # Each pair of axes starts at another place, or a small sample would keep to the same values.
+    walks = (_diagonals(pools, group, index / len(groups)) for index, group in enumerate(groups))
+    for anchor in chain.from_iterable(zip_longest(*walks)):
         if len(points) == count or misses == _PATIENCE:
             break
         if anchor is None or frozenset(anchor.items()) in covered:
@@ -90,15 +96,19 @@ def cover_pairs(
             uses.update(point.items())
             covered |= {frozenset((name, point[name]) for name in group) for group in groups}
     total = sum(prod(len(pools[name]) for name in group) for group in groups)
-    return points, Coverage(len(covered), total)
+    has_pairs = sum(len(pool) > 1 for pool in pools.values()) > 1
+    return points, Coverage(len(covered), total, "pairs of values" if has_pairs else "values")
 
 
-def _diagonals(pools: Pools, names: Sequence[str]) -> Iterator[Point]:
+def _diagonals(pools: Pools, names: Sequence[str], phase: float) -> Iterator[Point]:
     """Every combination of up to two pools, with each value seen before any is seen twice."""
     if len(names) < 2:
         yield from ({name: value} for name in names for value in pools[name]) if names else [{}]
         return
     short, long = sorted(names, key=lambda name: len(pools[name]))
+    indices = range(len(pools[long]))
+    start = int(phase * len(indices))
     for shift in range(len(pools[short])):
-        for index, value in enumerate(pools[long]):
-            yield {long: value, short: pools[short][(index + shift) % len(pools[short])]}
+        for index in (*indices[start:], *indices[:start]):
+            other = pools[short][(index + shift) % len(pools[short])]
+            yield {long: pools[long][index], short: other}

@@ -1,6 +1,6 @@
 """Which column each field of a trace goes to, and how columns are typed and ordered."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -171,14 +171,16 @@ def joined(tables: Sequence[Table]) -> Table:
     return Table(columns, positions[order])
 
 
-def named(columns: Mapping[Keys, Column], length: int) -> pd.DataFrame:
+def named(
+    columns: Mapping[Keys, Column], length: int, needs: Callable[[Keys], bool] = lambda _: True
+) -> pd.DataFrame:
     """The frame that users see. A key that fibench does not know is named by its dotted path."""
     present = {keys: column for keys, column in columns.items() if _has_a_value(column)}
     frame = {}
     for name, field in FIELDS.items():
         if field.keys in present:
             frame[name] = _without_unused_names(present[field.keys])
-        elif name in CORE:
+        elif name in CORE and needs(field.keys):
             frame[name] = blank(field.keys, length)
         if name == "uuid":
             for keys in sorted(keys for keys in present if keys[:-1] == AXES):

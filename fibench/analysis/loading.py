@@ -40,7 +40,7 @@ def load_traces(
 def read(source: TraceSource, selection: Selection, *, fast: bool | None = None) -> pd.DataFrame:
     """Leaves what could not be read in `source.problems`. Both readers give the same frame."""
     table, positions = scan(source, selection, fast)
-    traces = columns.named(table, len(positions))
+    traces = columns.named(table, len(positions), selection.needs)
     _add_authors(traces, source, file_indices(positions))
     _mark_stale(traces, source)
     return traces

@@ -46,9 +46,12 @@ def latest(traces: pd.DataFrame) -> pd.DataFrame:
 
 def _newest(traces: pd.DataFrame, keys: list[str]) -> Positions:
     """Each group's row number, in their order. At equal times the later line is the newer."""
-    grouped = traces.groupby(keys, observed=True, sort=False)
-    groups, moments = grouped.ngroup().to_numpy(), _moments(traces)
-    newest, rows = (np.full(grouped.ngroups, np.iinfo(np.int64).min) for _ in range(2))
+    names = [traces[key].astype("category").cat for key in keys]
+    sizes = [len(column.categories) or 1 for column in names]
+    # Quicker than `groupby`, which numbers each column anew.
+    groups, distinct = pd.factorize(np.ravel_multi_index([column.codes for column in names], sizes))
+    moments = _moments(traces)
+    newest, rows = (np.full(len(distinct), np.iinfo(np.int64).min) for _ in range(2))
     np.maximum.at(newest, groups, moments)
     candidates = np.flatnonzero(moments == newest[groups])
     np.maximum.at(rows, groups[candidates], candidates)

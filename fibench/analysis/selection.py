@@ -30,7 +30,7 @@ class Selection:
         return cls(allowed)
 
     def of_columns(self, names: Iterable[str]) -> "Selection":
-        """Lines are checked in full all the same, and other core columns come back empty."""
+        """Lines are checked in full all the same."""
         fields = frozenset(FIELDS[name].keys for name in (*names, *self.allowed))
         return Selection(self.allowed, fields)
 

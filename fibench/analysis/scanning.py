@@ -27,7 +27,7 @@ FAST_FROM_BYTES = 2 << 20
 BYTES_PER_PROCESS = 32 << 20
 MAX_PROCESSES = 8
 # This much of a traces file takes as long to read as one solution.
-_BYTES_LIKE_A_SOLUTION = 16_000
+_BYTES_LIKE_A_SOLUTION = 40_000
 
 
 def scan(source: TraceSource, selection: Selection, fast: bool | None) -> Table:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fibench.catalog.attention.tables import last_page_lengths, query_offsets, sequence_lengths
 
-WORKSPACE_BYTES = 256 << 20
+# A prefill that is split along a long prefix needs just over 256 MiB.
+WORKSPACE_BYTES = 512 << 20
 # The decode kernel is compiled for these numbers of query heads to a KV head.
 DECODE_GROUP_SIZES = (1, 2, 3, 4, 8)
 

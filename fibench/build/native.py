@@ -47,7 +47,9 @@ def build_tvm_ffi(solution: Solution, sources: Path, build: Path) -> Path:
 def looks_returning(solution: Solution, run: Callable[..., Any], inputs: int, outputs: int) -> bool:
     """pybind11 starts a function's docstring with its signature; tvm-ffi gives nothing to go on."""
     signature = (run.__doc__ or "").partition("\n")[0]
-    return binding_of(solution) == "torch" and not signature.endswith("-> None")
+    parameters, _, returns = signature.partition(" -> ")
+    required = parameters.count(": ") - parameters.count(" = ")
+    return binding_of(solution) == "torch" and returns != "None" and required < inputs + outputs
 
 
 def _options(solution: Solution, sources: Path, build: Path) -> dict[str, Any]:

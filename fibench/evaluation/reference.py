@@ -146,7 +146,7 @@ class Case:
             times, clock = self._run_times[1:], self._clock
             pace = statistics.median(times)
             if pace < _SLOW_MS or rule.iterations:
-                drawn = self.draw(trial)
+                drawn, self._reference.clocks.pace_ms = self.draw(trial), pace
                 values = self._own_copy(drawn)
 
                 def restore(_: int) -> None:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-_BUFFER_BYTES = 256 << 10
+_BUFFER_BYTES = (256 << 10, 128 << 20)
+# Room for a record every two microseconds.
+_BYTES_PER_MS = 128 << 10
 
 
 class Activity(NamedTuple):
@@ -25,11 +27,15 @@ class Recorder:
         kinds = cupti.ActivityKind
         self._kinds = (kinds.CONCURRENT_KERNEL, kinds.MEMCPY, kinds.MEMSET)
         self._activities: list[Activity] = []
-        cupti.activity_register_callbacks(lambda: (_BUFFER_BYTES, 0), self._collect)
+        self._buffer_bytes = _BUFFER_BYTES[0]
+        cupti.activity_register_callbacks(lambda: (self._buffer_bytes, 0), self._collect)
 
     @contextmanager
-    def recording(self) -> Iterator[list[Activity]]:
+    def recording(self, expected_ms: float = 0) -> Iterator[list[Activity]]:
         """The list is filled, in order of start, when the block ends with the GPU idle."""
+        # A buffer that fills is parsed at once, under the GIL, which stalls the calls being timed.
+        least, most = _BUFFER_BYTES
+        self._buffer_bytes = min(least + int(expected_ms) * _BYTES_PER_MS, most)
         activities = self._activities = []
         for kind in self._kinds:
             self._cupti.activity_enable(kind)

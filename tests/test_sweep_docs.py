@@ -1,22 +1,17 @@
-import re
 import shlex
-from pathlib import Path
 
 import pandas as pd
+from manual import blocks
 
 from fibench.catalog import define
 
-PAGE = (Path(__file__).parents[1] / "docs/sweeps.md").read_text()
-
-
-def blocks(language):
-    found = re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
-    assert found
-    return "".join(found)
+PAGE = "docs/sweeps.md"
 
 
 def commands(language):
-    return [shlex.split(line)[1:] for line in blocks(language).replace("\\\n", "").splitlines()]
+    return [
+        shlex.split(line)[1:] for line in blocks(PAGE, language).replace("\\\n", "").splitlines()
+    ]
 
 
 def test_the_examples_run(cli, tmp_path, monkeypatch):
@@ -28,7 +23,7 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
         assert code == 0, out + error
     assert pd.read_csv("batches.csv")["fused_to_parts_ratio"].notna().tolist() == [True, True]
     assert set(pd.read_parquet("traces.parquet")["status"]) == {"PASSED"}
-    exec(blocks("python"), {})
+    exec(blocks(PAGE, "python"), {})
 
 
 def test_the_long_example_names_the_published_batches(shared):

@@ -1,6 +1,7 @@
 """The entry point. Command modules import the library only inside their handlers."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for group in COMMAND_GROUPS:
         group.add_commands(commands)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         codes = []
         # Given several datasets, a command runs on each in turn.

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
 from fibench.schema.record import LAYOUT_2025, Name, Record, RelativePath, SpeltNonFinite
 
@@ -22,9 +22,23 @@ class BlobInput(Record):
     tensor_key: Name
 
 
+def _any_case(source: Any) -> Any:
+    kind = source.get("type") if isinstance(source, dict) else None
+    return (
+        source | {"type": kind.lower()} if isinstance(kind, str) and not kind.islower() else source
+    )
+
+
 class Workload(Record):
     axes: dict[str, NonNegativeInt]
-    inputs: dict[str, Annotated[RandomInput | ScalarInput | BlobInput, Field(discriminator="type")]]
+    inputs: dict[
+        str,
+        Annotated[
+            RandomInput | ScalarInput | BlobInput,
+            Field(discriminator="type"),
+            BeforeValidator(_any_case),
+        ],
+    ]
     uuid: Name
 
     @model_validator(mode="before")

@@ -35,11 +35,11 @@ def verdict(traces):
     return text or "no result"
 
 
-def incumbent_verdict(command, definition, solution, workloads, source):
+def incumbent_verdict(command, timeout, definition, solution, workloads, source):
     with tempfile.TemporaryDirectory() as root:
         dataset = jobs.write_dataset(Path(root), definition, [solution], workloads, source)
-        run = [*command, "run", "--local", root, "--timeout", "150"]
-        subprocess.run(run, capture_output=True)
+        run = ["timeout", "--kill-after=1", str(timeout), *command, "run", "--local", root]
+        subprocess.run(run, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         return verdict(list(dataset.traces()))
 
 
@@ -48,6 +48,7 @@ def main():
     parser.add_argument("--incumbent", type=shlex.split, default=shutil.which("flashinfer-bench"))
     parser.add_argument("--dataset", type=Dataset)
     parser.add_argument("--jobs", type=int, default=1, help="above 1, ignore the incumbent's times")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for each solution")
     arguments = parser.parse_args()
     source = arguments.dataset or jobs.BUNDLED
     if arguments.dataset:
@@ -69,7 +70,9 @@ def main():
                 ours[trace.solution].append(trace)
 
     def row(entry):
-        theirs = arguments.incumbent and incumbent_verdict(arguments.incumbent, *entry, source)
+        theirs = arguments.incumbent and incumbent_verdict(
+            arguments.incumbent, arguments.timeout, *entry, source
+        )
         return f"| {entry[1].name} | {verdict(ours[entry[1].name])} | {theirs or ''} |"
 
     print("| Solution | fibench | FlashInfer-Bench |\n|---|---|---|")

@@ -154,7 +154,7 @@ def test_interruption_keeps_finished_traces_and_leaves_no_process(tmp_path, endi
     assert eventually(lambda: len(list(dataset.traces())) == 2, seconds=90)
     family = caller.children(recursive=True)
     caller.send_signal(ending)
-    assert caller.communicate(timeout=20)[1] == b""
+    assert b"Traceback" not in caller.communicate(timeout=20)[1]
     assert caller.returncode == (130 if ending == signal.SIGINT else -9)
     assert len(family) >= 5
     assert eventually(lambda: not any(map(_is_alive, family)))

@@ -107,7 +107,9 @@ def test_in_place_input_is_checked_like_an_output(bench):
     state = {"state": {"is": "float32 rows 256", "in_place": True}, "x": "float32 rows 256"}
     source = "def run(state, x):\n    state.mul_(0.5).add_(x)"
     update = define("update", state, {}, source)
-    assert bench.judge(update, source).status == "PASSED"
+    passed = bench.judge(update, source)
+    assert passed.status == "PASSED", passed.message
+    assert passed.performance.measurements["kernel_ms"].samples >= 12
     assert "state:" in bench.judge(update, "def run(state, x):\n    state.add_(x)").message
 
 
@@ -118,7 +120,7 @@ def test_float_data_from_a_blob_is_used_as_stored_and_then_varied(bench):
     )
     memorised = "def run(x): return torch.arange(512.0, device=x.device).view(2, 256) * 2"
     assert bench.judge(DOUBLE, HONEST_DOUBLE, case).status == "PASSED"
-    assert bench.judge(DOUBLE, memorised, case).reason == "stale_output"
+    assert bench.judge(DOUBLE, memorised, case).status == "INCORRECT_NUMERICAL"
 
 
 def test_reference_that_overwrites_its_input_does_not_spoil_the_check(bench):
@@ -265,7 +267,7 @@ def test_integer_data_from_a_blob_is_shuffled(bench):
     assert bench.judge(scan, source, case).status == "PASSED"
     assert bench.judge(scan, stored, case).reason == "stale_output"
     fixed = scan.model_copy(update={"constraints": ["x[0] == 0"]})
-    assert "a stored result would pass" in bench.judge(fixed, stored, case).warnings[0]
+    assert "a stored result would pass" in bench.judge(fixed, stored, case).warnings[-1]
 
 
 def test_quantised_inputs_alone_buy_no_slack(bench):

@@ -29,7 +29,7 @@ def test_workload_that_a_constant_would_pass_is_flagged(bench):
     ones = define("ones", {"x": "float32 rows 256"}, {"y": "float32 rows"}, source)
     flagged, usual = bench.judge(ones, source), bench.judge(DOUBLE, HONEST_DOUBLE)
     assert flagged.correctness.extra["trivial"]
-    assert "a constant would pass" in flagged.warnings[0]
+    assert "a constant would pass" in flagged.warnings[-1]
     assert not usual.correctness.extra["trivial"]
 
 

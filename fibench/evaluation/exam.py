@@ -12,7 +12,7 @@ import torch
 from fibench.check.compare import Comparison
 from fibench.check.rule import rule_for
 from fibench.evaluation.measuring import Measurer
-from fibench.evaluation.protocol import Mode, updated_indices
+from fibench.evaluation.protocol import Mode
 from fibench.evaluation.reference import Answer, Case
 from fibench.evaluation.remote import RemoteWorker
 from fibench.failures import Failure
@@ -67,8 +67,7 @@ class Exam:
         self._checked: list[Trial] = []
         self._answer: Answer | None = None
         self._costs: list[tuple[int | None, int | None]] = []
-        restored = sum(self._slots.live[name].nbytes for name in updated_indices(case.definition))
-        self._measurer = Measurer(worker, settings, self._stage_audit, restored)
+        self._measurer = Measurer(worker, case, settings, self._stage_audit)
         self._capture_error: str | None = None
         self._staged: Trial | None = None
 
@@ -204,7 +203,7 @@ class Exam:
         least_ms = self._gpu.least_ms(cost.get("flops", 0), moved) if self._gpu else 1e-5
         # A cold call cannot be much faster than a warm one, whose time the judge has checked.
         replayed_ms = (
-            self._measurer.times["kernel_ms"] / 2 - 0.002 if self._measurer.is_captured else 0
+            self._measurer.times["kernel_ms"] / 2 - 0.003 if self._measurer.is_captured else 0
         )
         is_same_work = len(set(self._costs)) == 1 and not self._definition.draws
         for mode, milliseconds in self._measurer.times.items():

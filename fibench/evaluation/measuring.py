@@ -10,10 +10,12 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fibench.evaluation.protocol import Mode, Reply
+from fibench.evaluation.protocol import Mode, Reply, updated_indices
+from fibench.evaluation.reference import Case
 from fibench.evaluation.remote import RemoteWorker
 from fibench.failures import Failure
 from fibench.schema import Measurement, Settings
+from fibench.schema.definition import bytes_of
 from fibench.timing.stopping import StoppingRule, estimate
 
 Stage = Callable[[Mode, int], Callable[[], None]]
@@ -40,11 +42,12 @@ class Sample(NamedTuple):
 
 
 class Measurer:
-    def __init__(
-        self, worker: RemoteWorker, settings: Settings, stage: Stage, restored_bytes: int
-    ) -> None:
-        """`restored_bytes` are copied between warm samples, which takes time that none reports."""
-        self._restoring_ms = restored_bytes / _SLOWEST_COPY_BYTES_PER_MS
+    def __init__(self, worker: RemoteWorker, case: Case, settings: Settings, stage: Stage) -> None:
+        inputs = case.definition.inputs
+        self._is_in_place = any(spec.in_place for spec in inputs.values())
+        # These are copied between warm samples, which takes time that no sample reports.
+        restored = sum(bytes_of(inputs[n], case.axes) for n in updated_indices(case.definition))
+        self._restoring_ms = restored / _SLOWEST_COPY_BYTES_PER_MS
         self._worker, self._settings, self._stage = worker, settings, stage
         self.times: dict[str, float] = {}
         self.measurements: dict[str, Measurement] = {}
@@ -95,7 +98,9 @@ class Measurer:
         if mode == "kernel_ms":
             # The copying before an audited call evicts some of what a warm one finds in L2.
             typical = Sample(*(max(value, self.times.get("kernel_gpu_ms", 0)) for value in typical))
-        if fresh.is_slower_than(typical):
+        # An update in place is audited in a replay of one call, whose time says nothing of twenty.
+        is_comparable = self._calls == 1 or not self._is_in_place
+        if is_comparable and fresh.is_slower_than(typical):
             samples = self._investigate(mode, typical) or samples
         self.times[mode], self.measurements[mode] = rule.summarise(
             [sample.time for sample in samples], reply.clock, self._calls

@@ -139,7 +139,11 @@ def _short(values: Floats) -> list[float]:
 
 
 def _axis(title: str, *, log: bool = False) -> Figure:
-    scale = {"type": "log", "minorloglabels": "complete"} if log else {"type": "linear"}
+    scale = (
+        {"type": "log", "minorloglabels": "complete", "minexponent": 4}
+        if log
+        else {"type": "linear"}
+    )
     return {"title": {"text": _text(title)}, "automargin": True, "zeroline": False, **scale}
 
 

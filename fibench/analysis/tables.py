@@ -18,6 +18,7 @@ from fibench.dataset.browsing import cell
 from fibench.schema.units import duration, factor
 
 TABLES = ("leaderboard", "best", "authors")
+SCOPE = "vs reference: includes setup() and launches, which a kernel time does not."
 PARTIAL = "(In brackets): over only what was passed, so not comparable.  =: tied within the noise."
 
 Row = dict[str, Any]
@@ -79,7 +80,8 @@ def report_notes(report: Report, tables: Sequence[TextTable]) -> list[str]:
     is_marked = any(row[0].endswith("=") or row[-2].startswith("(") for row in ranked)
     if not tables:
         return [*report.notes, "There is nothing to rank. `fibench eval` measures solutions."]
-    return [PARTIAL, *report.notes] if is_marked else report.notes
+    by_kernel = report.leaderboard["time"].isin(["kernel_gpu_ms", "kernel_ms"]).any()
+    return [*[SCOPE] * bool(by_kernel), *[PARTIAL] * is_marked, *report.notes]
 
 
 def by_basis(frame: pd.DataFrame) -> Iterator[tuple[tuple[Any, ...], list[Row]]]:

@@ -8,7 +8,8 @@ const filedSolutions = new Map(data.solutions.map((solution) => [solution.name, 
 const TIMES = ["kernel_gpu_ms", "kernel_ms", "latency_ms", "e2e_ms"];
 const RANKING_RULE =
   "Passing more ranks higher, however slow. = marks a tie within the noise. " +
-  "A speedup in brackets covers only what was passed, and is not comparable.";
+  "A speedup in brackets covers only what was passed. " +
+  "“vs reference” includes setup() and launches.";
 
 function h(tag, properties, ...children) {
   const element = document.createElement(tag);
@@ -26,6 +27,7 @@ const heading = (title, text, ...tags) =>
   h("div", { class: "heading" }, h("h2", {}, title), text && h("p", { class: "soft" }, text), chips(...tags));
 const card = (title, control, ...body) =>
   h("section", { class: "card" }, h("header", {}, h("h3", {}, title), control), body);
+const breakable = (name) => name.split(/(?<=_)/).map((part) => [part, h("wbr")]);
 const method = (basis) => (basis.time ? `${basis.time}, clock: ${basis.clock}` : "nothing passed");
 
 // Filters
@@ -281,7 +283,7 @@ function render() {
   byId("boards").replaceChildren(
     entry("#", !current, "Overview"),
     ...shownBoards().map((board) =>
-      entry(link(board), board === current, board.definition, h("small", {}, [board.hardware, board.clock].filter(Boolean).join(" · "))),
+      entry(link(board), board === current, breakable(board.definition), h("small", {}, [board.hardware, board.clock].filter(Boolean).join(" · "))),
     ),
   );
   for (const plot of document.querySelectorAll(".plot")) Plotly.purge(plot);

@@ -1,123 +1,148 @@
-"""The default rule: what it lets through, and what it says of a failure."""
-
+import json
 import math
+import random
+import statistics
+from collections import Counter
+from pathlib import Path
 
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from synthetic import B200, solution, trace, workload, write_dataset, write_lines
 
-from fibench.check import compare
-from fibench.check.compare import Expected, mismatch
-from fibench.check.rule import EXACT, FixedRule, scaled_rule
-from fibench.inputs.tensors import pack_fp4, unpack_fp4
-
-shapes = st.lists(st.sampled_from([1, 3, 16, 64]), min_size=0, max_size=3)
-seeds = st.integers(0, 1000)
-precisions = st.sampled_from(["float32", "float16", "bfloat16"])
+import fibench
+from fibench.analysis import compare, remeasure
+from fibench.errors import FibenchError
 
 
-def normal(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+def times(name, *values, **options):
+    return [trace(name, n, ms, **options) for n, ms in enumerate(values, 1)]
 
 
-@given(seeds, shapes, precisions, st.integers(-8, 8))
-def test_one_rounding_step_passes_at_any_size_and_scale(seed, shape, precision, exponent):
-    dtype = getattr(torch, precision)
-    expected = (normal(seed, *shape) * 2.0**exponent).to(dtype)
-    actual = torch.nextafter(expected, torch.full_like(expected, math.inf))
-    assert mismatch("y", actual, expected, precision) is None
+def test_each_workload_gets_an_interval_and_a_verdict(tmp_path):
+    write_dataset(tmp_path, [*times("a", 1, 1, 1), *times("b", 0.5, 1.005, 8)])
+    result = compare("a", "b", tmp_path)
+    assert list(result.workloads["verdict"]) == ["faster", "no clear difference", "slower"]
+    assert result.low < result.ratio == pytest.approx(4.02 ** (1 / 3))
+    assert (result.verdict, result.high > result.ratio) == ("slower", True)
+    mirrored = compare("b", "a", tmp_path)
+    assert (mirrored.verdict, mirrored.high) == ("faster", pytest.approx(1 / result.low))
 
 
-@given(seeds, st.sampled_from(["float32", "bfloat16"]), st.integers(-100, 100))
-def test_zeros_a_bias_and_a_dropped_element_fail_at_any_scale(seed, precision, exponent):
-    expected = (normal(seed, 32, 64) * 2.0**exponent).to(getattr(torch, precision))
-    dropped = expected.clone()
-    dropped[-1, expected[-1].abs().argmax()] = 0
-    for wrong in (expected * 0, expected + 0.02 * 2.0**exponent, dropped):
-        assert mismatch("y", wrong, expected, precision)
-    assert mismatch("y", expected.clone(), expected, precision) is None
+def test_noise_between_processes_is_rarely_a_difference_and_five_percent_always_is(tmp_path):
+    draw, verdicts = random.Random(0), Counter()
+
+    def run(name, slowdown):
+        shift = slowdown * draw.gauss(1, 0.005)
+        return times(name, *(ms * shift * draw.gauss(1, 0.002) for ms in (0.02, 0.1, 1)))
+
+    for _ in range(20):
+        write_dataset(tmp_path, [*run("a", 1), *run("copy", 1), *run("worse", 1.05)])
+        verdicts.update((b, compare("a", b, tmp_path).verdict) for b in ("copy", "worse"))
+    assert verdicts["copy", "no clear difference"] >= 19
+    assert verdicts["worse", "slower"] == 20
+
+
+def test_runs_of_one_solution(tmp_path):
+    old = solution("a", source="def run(x):\n    return x + x\n")
+    runs = [times(old, 1, 1, seed=500), times("a", 2, 2, seed=600, day=2)]
+    write_dataset(
+        tmp_path, [*runs[1], *runs[0], *times("a", 8, 8, seed=600, day=3)], [solution("a")]
+    )
+    assert compare("a", dataset=tmp_path).ratio == pytest.approx(4)
+    assert compare("a@1", "a@2", tmp_path).ratio == pytest.approx(2)
+    assert compare("a@500", "a", tmp_path).ratio == pytest.approx(8)
+    with pytest.raises(FibenchError, match=r"no run 4(?s:.*)a@3: 2026-03-03"):
+        compare("a@4", "a", tmp_path)
+
+
+def test_runs_without_a_seed_and_results_in_files(tmp_path):
+    before, after = (times("a", ms, ms, day=ms, provenance=None) for ms in (1, 3))
+    assert compare("a", dataset=write_dataset(tmp_path, before + after)).ratio == pytest.approx(3)
+    files = [write_lines(tmp_path / f"{n}.jsonl", run) for n, run in enumerate((before, after))]
+    assert compare(*map(str, files), dataset="no dataset is needed").ratio == pytest.approx(3)
 
 
 @pytest.mark.parametrize(
-    ("precision", "lower"), [("float16", torch.bfloat16), ("bfloat16", torch.float8_e4m3fn)]
+    ("candidate", "percent", "code"),
+    [
+        ([1.03] * 8, "5", 0),
+        ([1.07] * 8, "5%", 1),
+        ([1.005] * 8, "0", 0),
+        ([0.9] * 7 + [1.5], "5", 1),
+        ([0.1] * 7 + [None], "5", 1),
+        ([0.1] * 7, "5", 1),
+        ([1] * 8, "nan", 2),
+    ],
 )
-def test_a_step_down_in_precision_fails(precision, lower):
-    x, w = normal(0, 64, 256), normal(1, 256, 64)
-    dtype = getattr(torch, precision)
-    downgraded = (x.to(lower).double() @ w.to(lower).double()).to(dtype)
-    honest = (x.to(dtype).double() @ w.to(dtype).double()).to(dtype)
-    assert mismatch("y", downgraded, (x @ w).to(dtype), precision)
-    assert mismatch("y", honest, (x @ w).to(dtype), precision) is None
+def test_the_gate(cli, tmp_path, candidate, percent, code):
+    write_dataset(tmp_path, [*times("a", *[1] * 8), *times("b", *candidate)])
+    assert cli("compare", "a", "b", "--dataset", tmp_path, "--fail-if-slower", percent)[0] == code
 
 
-def test_small_rows_are_judged_on_their_own_size():
-    expected = normal(0, 64, 128).bfloat16()
-    expected[1:] /= 30
-    actual = expected.clone()
-    actual[-1] = 0
-    assert "[63:64, :]" in mismatch("y", actual, expected, "bfloat16")
+def test_leaving_a_workload_out_is_never_faster(cli, tmp_path):
+    write_dataset(tmp_path, [*times("a", 1, 1), *times("b", 0.1, None)])
+    code, output, _ = cli("compare", "a", "b", "--dataset", tmp_path, "--json")
+    result = json.loads(output)
+    assert (code, result["verdict"]) == (0, "incomplete")
+    assert result["workloads"][1]["verdict"] == "only A passes"
+    for kind in ("table", "csv", "markdown"):
+        assert (
+            "RUNTIME_ERROR" in cli("compare", "a", "b", "--dataset", tmp_path, "--format", kind)[1]
+        )
 
 
-def test_a_log_sum_exp_is_judged_on_its_spread_not_its_offset():
-    expected = (12 + normal(0, 64, 32) / 10).float()
-    actual = expected + 0.003
-    assert mismatch("lse", actual, expected, "bfloat16") is None
-    actual[5, 5] += 0.2
-    assert mismatch("lse", actual, expected, "bfloat16")
+def test_a_workload_that_was_edited_is_not_compared(tmp_path):
+    edited = times("b", 1, 0.1)
+    edited[1]["evaluation"]["provenance"]["workload_hash"] = "edited"
+    result = compare("a", "b", write_dataset(tmp_path, [*times("a", 1, 1), *edited]))
+    assert (result.ratio, len(result.notes)) == (1, 1)
 
 
-@pytest.mark.parametrize("rule", [scaled_rule("float32", "float32"), FixedRule(1, 1, 0.1)])
-def test_non_finite_values_must_match_under_every_rule(rule):
-    values = [1.0, math.inf, -math.inf, math.nan]
-    for want in values:
-        for got in values:
-            expected, actual = (torch.tensor([2.0, 3.0, last]) for last in (want, got))
-            assert (Expected("y", expected).compare(actual, rule).fault is None) == (got is want)
+@pytest.mark.parametrize(
+    ("theirs", "message"),
+    [
+        (times("b", 1, hardware="NVIDIA L4"), "different hardware"),
+        (times("b", 1, clock="cuda_events"), "different clocks"),
+        (times(solution("b", definition="other"), 1), "different definitions"),
+        (times("b", 1) + times("b", 1, hardware=B200), "choose one with --hardware"),
+        ([], "no results for 'b'"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(tmp_path, theirs, message):
+    write_dataset(tmp_path, [*times("a", 1), *times("a", 1, hardware=B200), *theirs])
+    with pytest.raises(FibenchError, match=message):
+        compare("a", "b", tmp_path)
 
 
-def test_fixed_rule_is_the_incumbent_s():
-    expected = Expected("y", torch.tensor([100.0, 0.0, 1.0, 1.0]))
-    near, far = torch.tensor([100.9, 0.009, 1, 1]), torch.tensor([100.0, 0, 1, 1.5])
-    assert expected.compare(near, FixedRule(0.01, 0.01, 1)).fault is None
-    assert expected.compare(far, FixedRule(0.01, 0.01, 1)).fault
-    assert expected.compare(far, FixedRule(0.01, 0.01, 0.75)).fault is None
+def test_remeasuring_finds_an_edit_slower_and_saves_nothing(cli, tmp_path):
+    root = write_dataset(tmp_path / "data", [], [solution("a")], [workload(64)])
+    edit = tmp_path / "edit.py"
+    edit.write_text("import time\ndef run(x):\n    time.sleep(0.005)\n    return x * 2\n")
+    options = ("--remeasure", "--rounds", 2, "--device", "cpu", "--fail-if-slower", 50, "--json")
+    code, output, _ = cli("compare", "a", edit, "--dataset", root, *options)
+    result = json.loads(output)
+    assert (code, result["verdict"], result["clock"]) == (1, "slower", "host")
+    assert fibench.load_traces(root).empty
 
 
-def test_integers_and_booleans_match_exactly():
-    large = torch.tensor([1 << 60, 5])
-    assert "[0]" in Expected("i", large).compare(large + torch.tensor([1, 0]), EXACT).fault
-    flags = torch.tensor([True, False])
-    assert Expected("b", flags).compare(~flags, EXACT).fault
-    assert Expected("b", flags).compare(flags.clone(), EXACT).fault is None
-
-
-def test_chunks_change_neither_the_figures_nor_the_message(monkeypatch):
-    expected = normal(0, 10, 7, 32).float()
-    actual = expected.clone()
-    actual[6:9, :, 30:] += 1
-    actual[7, 2, 31] += 5
-    rule = scaled_rule("float32", "float32")
-    whole = Expected("out", expected).compare(actual, rule)
-    monkeypatch.setattr(compare, "CHUNK_ELEMENTS", 100)
-    chunked = Expected("out", expected).compare(actual, rule)
-    assert chunked.fault == whole.fault
-    assert chunked.relative_l2_error == pytest.approx(whole.relative_l2_error)
-    assert whole.fault.startswith(
-        "out: 42 of 2,240 elements are off, all within [6:9, :, 30:32]. The worst is at [7, 2, 31]"
-    )
-
-
-def test_fp4_packs_two_values_a_byte_with_the_first_in_the_low_half():
-    packed = pack_fp4(torch.tensor([[0.5, -6.0], [1.4, 2.9]]))
-    assert packed.view(torch.uint8).tolist() == [0xF1, 0x53]
-    assert unpack_fp4(packed).tolist() == [0.5, -6.0, 1.5, 3.0]
-
-
-@pytest.mark.parametrize("mask", [-1e4, -3e38])
-def test_a_mask_value_does_not_hide_the_other_elements(mask):
-    expected = normal(0, 8, 256).float()
-    expected[:, 200:] = mask
-    assert mismatch("y", expected * (1 + 1e-4), expected, "float32") is None
-    assert mismatch("y", expected * (expected == mask), expected, "float32")
-    assert mismatch("y", expected * (expected != mask), expected, "float32")
+@pytest.mark.gpu
+def test_a_solution_and_its_copy_show_no_clear_difference():
+    """One round, as with stored results, so that the noise floor alone must cover the repeat."""
+    with fibench.Evaluator(Path(__file__).parents[1], "cuda") as evaluator:
+        original = evaluator.dataset.solution("triton_rmsnorm_h4096")
+        copy = original.model_copy(update={"name": "copy"})
+        by_size = sorted(
+            evaluator.dataset.workloads("rmsnorm_h4096"), key=lambda w: w.axes["batch_size"]
+        )
+        chosen = [by_size[index * (len(by_size) - 1) // 3] for index in range(4)]
+        results = [remeasure(evaluator, original, copy, chosen, rounds=1) for _ in range(20)]
+    overall = Counter(result.verdict for result in results)
+    singly = Counter(verdict for result in results for verdict in result.workloads["verdict"])
+    margin = statistics.median(result.high / result.ratio - 1 for result in results)
+    print(f"\nOverall: {dict(overall)}\nBy workload: {dict(singly)}\nMedian margin: {margin:.2%}")
+    for index, case in enumerate(chosen):
+        rows = [result.workloads.iloc[index] for result in results]
+        worst = max(abs(math.log(row["ratio"])) for row in rows)
+        allowed = statistics.median(row["high"] / row["ratio"] - 1 for row in rows)
+        print(f"{case.label}: {rows[0]['a_ms']:.4f} ms, worst {worst:.2%}, margin {allowed:.2%}")
+    assert overall["no clear difference"] >= 19
+    assert margin < 0.06, "an interval this wide would hide real changes"

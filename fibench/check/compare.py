@@ -40,7 +40,8 @@ class Expected:
         if self.tensor.is_floating_point() and self.tensor.numel():
             self._measure()
 
-    def compare(self, actual: torch.Tensor, rule: Rule) -> Comparison:
+    def compare(self, actual: torch.Tensor, rule: Rule, *, explain: bool = True) -> Comparison:
+        """Without `explain`, a fault may be only the output's name, which is much quicker."""
         actual = _numbers(actual)
         if not self.tensor.numel():
             return Comparison()
@@ -63,7 +64,10 @@ class Expected:
         error_norm = math.hypot(*norms)
         l2 = error_norm / self._norm if self._norm else (math.inf if error_norm else 0)
         fault = None
-        if max(excesses) > 0:
+        tolerates_some = isinstance(rule, FixedRule) and rule.required_matched_ratio < 1
+        if max(excesses) > 0 and not (explain or tolerates_some):
+            fault = self.name
+        elif max(excesses) > 0:
             fault = self._describe(actual, rule, has_non_finite=math.isinf(max(absolutes)))
         elif isinstance(rule, ScaledRule):
             # Rounding averages out only over many elements.

@@ -199,9 +199,11 @@ class Case:
     def _own_copy(self, values: Values, *also: str) -> Values:
         return values | {name: values[name].clone() for name in {*self._reference.changes, *also}}
 
-    def _compare(self, answer: Answer, trial: Trial, name: str, actual: torch.Tensor) -> Comparison:
+    def _compare(
+        self, answer: Answer, trial: Trial, name: str, actual: torch.Tensor, *, explain: bool = True
+    ) -> Comparison:
         rule = rule_for(self.definition, name, self._job.settings.tolerance, trial.scale)
-        return answer.outputs[name].compare(actual, rule)
+        return answer.outputs[name].compare(actual, rule, explain=explain)
 
     def _constant_passes(self, answer: Answer, trial: Trial) -> bool:
         """Whether every output could be one repeated value. One value alone proves nothing."""
@@ -210,7 +212,7 @@ class Case:
             return False
         return all(
             any(
-                self._compare(answer, trial, output.name, constant).fault is None
+                self._compare(answer, trial, output.name, constant, explain=False).fault is None
                 for constant in output.constants()
             )
             for output in filled

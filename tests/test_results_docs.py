@@ -1,21 +1,15 @@
 """The manual's examples and the notebook run on the repository's own H100 traces."""
 
-import re
 import shlex
 import shutil
-from pathlib import Path
 
 import nbformat
+from manual import ROOT, blocks
 from nbclient import NotebookClient
 
 from fibench.analysis import noise
 
-ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs/results.md").read_text()
-
-
-def blocks(language):
-    return "".join(re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL))
+PAGE = "docs/results.md"
 
 
 def other_kernels(_, names):
@@ -26,18 +20,18 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
     for folder in ("definitions", "solutions", "workloads", "traces"):
         shutil.copytree(ROOT / folder, tmp_path / "data" / folder, ignore=other_kernels)
     monkeypatch.chdir(tmp_path / "data")
-    commands = [shlex.split(line) for line in blocks("sh").splitlines()]
+    commands = [shlex.split(line) for line in blocks(PAGE, "sh").splitlines()]
     assert len(commands) > 5
     for _, *arguments in commands:
         code, _, errors = cli(*arguments)
         assert (code, errors) == (0, ""), arguments
-    exec(blocks("python"), scope := {})
+    exec(blocks(PAGE, "python"), scope := {})
     assert scope["comparison"].ratio > 0
 
 
 def test_the_manual_gives_the_noise_floors_in_use():
     for floor in (noise.REPLAYED_FLOOR, noise.EAGER_FLOOR, noise.HOST_FLOOR):
-        assert f"| {floor:.0%} + {noise.JITTER_MS * 1000:g} µs |" in PAGE
+        assert f"| {floor:.0%} + {noise.JITTER_MS * 1000:g} µs |" in (ROOT / PAGE).read_text()
 
 
 def test_the_notebook_runs_and_draws_its_plots():

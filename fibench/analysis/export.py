@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
@@ -92,6 +93,8 @@ def mixed_batches(
 def write_table(table: pd.DataFrame, path: Path) -> None:
     """In the format that the file's name ends in."""
     is_csv = file_format(path) == "csv"
+    if not is_csv and not find_spec("pyarrow"):
+        raise FibenchError("Parquet needs pyarrow: pip install pyarrow")
     write_file(path, as_csv(table).encode() if is_csv else table.to_parquet(index=False))
 
 

@@ -1,5 +1,6 @@
 """The one parser: bytes to records, with each fault named by file and line."""
 
+import os
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
@@ -48,7 +49,9 @@ def read_bytes(path: Path) -> bytes:
     """A whole hand-written file, without its byte-order mark."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_RECORD_BYTES + 1)
+            # Python allocates all that is asked for. A pipe has no size to go by.
+            size = os.fstat(file.fileno()).st_size or MAX_RECORD_BYTES
+            data = file.read(min(size, MAX_RECORD_BYTES) + 1)
     except OSError as error:
         raise BadRecord(Problem(path, None, error.strerror or str(error))) from None
     if len(data) > MAX_RECORD_BYTES:

@@ -64,7 +64,7 @@ class Race:
 
     def mla(self):
         workloads, solutions = self.public.workloads(MLA), [jobs.solution(MLA, "mla.py")]
-        few = [workload for workload in workloads if workload.axes["total_q"] in (33, 376, 1028)]
+        few = [workload for workload in workloads if workload.axes["total_q"] in (33, 123, 376)]
         self.run(None, MLA, solutions, few[:1], self.public, ["fibench"])
         self.run("MLA prefill, 3 workloads", MLA, solutions, few, self.public)
 

@@ -7,7 +7,7 @@ import threading
 import time
 
 import pytest
-from toys import DOUBLE, HONEST_DOUBLE, Bench, define, solve, workload
+from toys import DOUBLE, HONEST_DOUBLE, HONEST_MATMUL, MATMUL, Bench, define, solve, workload
 
 pytestmark = pytest.mark.gpu
 
@@ -181,3 +181,21 @@ def test_triton_solutions_are_compiled_before_their_turn(gpu):
     ]
     results = gpu.evaluate(DOUBLE, solutions, [workload(DOUBLE, 1)])
     assert [trace.evaluation.log for trace in results] == ["True\n", "True\n"]
+
+
+def test_gpu_that_has_idled_or_is_at_its_power_cap_gives_the_same_time_or_says_why(gpu):
+    """Clocks fall while a GPU idles, and again under sustained load."""
+    idles = "import time\ntime.sleep(3)\n"
+    heats = """
+a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+for _ in range(1500):
+    a @ a
+torch.cuda.synchronize()
+"""
+    control, *disturbed = (
+        gpu.judge(MATMUL, before + HONEST_MATMUL, rows=4096).performance
+        for before in ("", idles, heats)
+    )
+    for performance in disturbed:
+        is_same = performance.kernel_gpu_ms == pytest.approx(control.kernel_gpu_ms, rel=0.03)
+        assert is_same or performance.conditions.throttled_by

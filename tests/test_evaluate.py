@@ -304,5 +304,5 @@ def test_one_unusable_definition_or_dataset_hides_no_other(tmp_path, cli):
         write_dataset(tmp_path / name, DOUBLE, [solve(DOUBLE, HONEST_DOUBLE)], [workload(DOUBLE)])
     first = define("a_first", {"x": "float32 rows"}, {"y": "float32 rows"}, HONEST_DOUBLE)
     write_dataset(tmp_path / "a", first, [solve(first, HONEST_DOUBLE, "idle")])
-    code, output, error = cli("eval", "--all", "--local", tmp_path / "a", "--local", tmp_path / "b")
+    code, output, error = cli("eval", "--local", tmp_path / "a", "--local", tmp_path / "b")
     assert (code, output.count("1/1"), "a_first has no workloads" in error) == (2, 2, True)

@@ -9,6 +9,16 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Handler = Callable[[argparse.Namespace], int | None]
 
 
+class _AddDataset(argparse.Action):
+    def __call__(
+        self, _: object, namespace: argparse.Namespace, value: object, flag: str | None = None
+    ) -> None:
+        namespace.datasets = [*(namespace.datasets or ()), value]
+        if flag == "--local":
+            # FlashInfer-Bench's spelling, with which naming nothing means everything.
+            namespace.all = True
+
+
 def add_command(
     commands: Commands, name: str, handler: Handler, *, dataset: bool = True, json: bool = False
 ) -> argparse.ArgumentParser:
@@ -20,7 +30,7 @@ def add_command(
             "--dataset",
             "--local",
             dest="datasets",
-            action="append",
+            action=_AddDataset,
             metavar="DIR",
             help="the dataset (default: $FIB_DATASET_PATH, or else the current folder)",
         )

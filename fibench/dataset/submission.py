@@ -50,9 +50,8 @@ def source_fault(solution: Solution) -> str | None:
         return f"{entry.path}:{error.lineno}: {error.msg}"
     except (RecursionError, MemoryError):
         return f"{entry.path} is nested too deeply for Python to parse"
-    names = {
-        getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id")
-    }
-    if not names & {spec.entry_symbol, "*"}:
+    # The walk is breadth first, so it ends early for a function at the top level.
+    names = (getattr(node, f, None) for node in ast.walk(tree) for f in ("name", "asname", "id"))
+    if {spec.entry_symbol, "*"}.isdisjoint(names):
         return f"{entry.path} does not define {spec.entry_symbol!r}"
     return None

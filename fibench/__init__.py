@@ -7,6 +7,9 @@ from fibench.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fibench.analysis import load_traces as load_traces
+    from fibench.analysis.prediction import Predictor as Predictor
+    from fibench.analysis.prediction import predict as predict
+    from fibench.analysis.prediction import predict_step as predict_step
     from fibench.dataset import Dataset as Dataset
     from fibench.errors import FibenchError as FibenchError
     from fibench.evaluation.evaluator import Evaluator as Evaluator
@@ -24,6 +27,7 @@ _HOMES = {
     "Definition": "schema",
     "Evaluator": "evaluation.evaluator",
     "FibenchError": "errors",
+    "Predictor": "analysis.prediction",
     "Settings": "schema",
     "Solution": "schema",
     "Tolerance": "schema",
@@ -31,6 +35,8 @@ _HOMES = {
     "Workload": "schema",
     "evaluate": "evaluation.evaluator",
     "load_traces": "analysis",
+    "predict": "analysis.prediction",
+    "predict_step": "analysis.prediction",
 }
 __all__ = list(_HOMES)
 

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fibench.cli import catalog, evaluate, registry, results, sweep
+from fibench.cli import catalog, evaluate, predict, registry, results, sweep
 from fibench.cli.output import warn
 from fibench.errors import FibenchError
 from fibench.version import __version__
@@ -16,6 +16,7 @@ COMMAND_GROUPS = (
     registry,
     catalog,
     results,
+    predict,
     sweep,
 )
 

@@ -1,0 +1,78 @@
+"""One time of one kernel: its model, its held-out errors and the region that it knows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from fibench.analysis.figures import Peaks
+from fibench.analysis.prediction.estimates import Estimate
+from fibench.analysis.prediction.model import Model
+from fibench.analysis.prediction.training import Sample, Shape
+from fibench.analysis.prediction.validation import HeldOut, hold_out
+
+MIN_SHAPES = 3
+UNTESTED_FACTOR = 3
+"""The least margin for a new definition, when there are no two to test on each other."""
+HULL_TOLERANCE = 1.5
+_MAX_LOG_MARGIN = math.log(1000)
+
+
+class FittedTime:
+    """Learns from the definition's own samples if there are enough, and else from like ones too."""
+
+    def __init__(self, samples: Sequence[Sample], definition: str, peaks: Peaks) -> None:
+        self._all, self._peaks = samples, peaks
+        own = [sample for sample in samples if sample.shape.definition == definition]
+        self._is_borrowed = _count_shapes(own) < MIN_SHAPES
+        self._samples = samples if self._is_borrowed else own
+        self._axes = [] if self._is_borrowed else list(own[0].shape.axes)
+
+    @property
+    def has_enough(self) -> bool:
+        return _count_shapes(self._samples) >= MIN_SHAPES
+
+    @cached_property
+    def on_shapes(self) -> HeldOut | None:
+        groups = [sample.shape.key for sample in self._samples]
+        return hold_out(self._samples, groups, self._axes, self._peaks)
+
+    @cached_property
+    def on_definitions(self) -> HeldOut | None:
+        groups = [sample.shape.definition for sample in self._all]
+        return hold_out(self._all, groups, [], self._peaks)
+
+    @cached_property
+    def _model(self) -> Model:
+        return Model(self._samples, self._axes, self._peaks)
+
+    def estimate(self, shape: Shape, least_ms: float) -> Estimate:
+        [ms], [deviation] = (values.tolist() for values in self._model.estimate([shape]))
+        tests = [self.on_shapes, self.on_definitions if self._is_borrowed else None]
+        margin = deviation * max(test.width for test in tests if test)
+        if self._is_borrowed and not self.on_definitions:
+            margin = max(margin, math.log(UNTESTED_FACTOR))
+        ms, factor = max(ms, least_ms), math.exp(min(margin, _MAX_LOG_MARGIN))
+        return Estimate(ms, max(ms / factor, least_ms), ms * factor)
+
+    def extrapolation(self, shape: Shape) -> Iterator[str]:
+        if self._is_borrowed:
+            names = sorted({sample.shape.definition for sample in self._samples})
+            yield f"the definition has too few traces, so this is learnt from {', '.join(names)}"
+        outside = list(self._outside_ranges(shape))
+        yield from outside
+        if not outside and self._model.distance_outside(shape) > math.log(HULL_TOLERANCE):
+            yield "no measured shape combines its sizes like this one"
+
+    def _outside_ranges(self, shape: Shape) -> Iterator[str]:
+        measured = [self._sizes(sample.shape) for sample in self._samples]
+        for name, size in self._sizes(shape).items():
+            low, high = (end(sizes[name] for sizes in measured) for end in (min, max))
+            if not low <= size <= high:
+                yield f"{name}={size:,.0f} is outside the measured {low:,.0f} to {high:,.0f}"
+
+    def _sizes(self, shape: Shape) -> dict[str, float]:
+        return shape.work._asdict() if self._is_borrowed else dict(shape.axes)
+
+
+def _count_shapes(samples: Sequence[Sample]) -> int:
+    return len({sample.shape.key for sample in samples})

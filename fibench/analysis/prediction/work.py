@@ -1,0 +1,71 @@
+"""The work that a shape implies. A `cost` hook needs the inputs' values, and a shape has none."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fibench.schema import Definition
+from fibench.schema.definition import bytes_of, shape_of
+
+Axes = Mapping[str, int]
+POOL, PAGES_READ = "num_pages", "num_kv_indices"
+
+
+class Work(NamedTuple):
+    flops: float
+    bytes: float
+
+
+def likely_work(definition: Definition | None, axes: Axes) -> Work:
+    """Each tensor is moved once, and of a paged cache only the pages that are listed."""
+    if definition is None:
+        return Work(0, 0)
+    sizes = _with_constants(definition, axes)
+    if POOL in sizes and PAGES_READ in sizes:
+        sizes[POOL] = min(sizes[POOL], sizes[PAGES_READ])
+    specs = (*definition.inputs.values(), *definition.results.values())
+    moved = sum(bytes_of(spec, sizes) for spec in specs)
+    return Work(float(_gemm_flops(definition, sizes) or _attention_flops(definition, sizes)), moved)
+
+
+def least_work(definition: Definition | None, axes: Axes) -> Work:
+    """What no kernel can avoid, whatever the values."""
+    if definition is None:
+        return Work(0, 0)
+    sizes = _with_constants(definition, axes)
+    if _gemm_flops(definition, sizes):
+        return likely_work(definition, axes)
+    first_output = next(iter(definition.outputs.values()), None)
+    return Work(0, bytes_of(first_output, sizes) if first_output else 0)
+
+
+def _with_constants(definition: Definition, axes: Axes) -> dict[str, int]:
+    return {
+        name: axes[name] if axis.value is None else axis.value
+        for name, axis in definition.axes.items()
+    }
+
+
+def _gemm_flops(definition: Definition, sizes: Axes) -> float:
+    is_gemm = definition.op_type == "gemm" and {"M", "N", "K"} <= sizes.keys()
+    return 2 * sizes["M"] * sizes["N"] * sizes["K"] if is_gemm else 0
+
+
+def _attention_flops(definition: Definition, sizes: Axes) -> float:
+    """As if the mask were causal and all sequences were equally long."""
+    if not ({"num_qo_heads", "len_indptr"} <= sizes.keys() and {PAGES_READ, "total_kv"} & {*sizes}):
+        return 0
+    sequences = max(sizes["len_indptr"] - 1, 1)
+    # A sequence's last page is half full, on average.
+    page_size, pages = sizes.get("page_size", 1), sizes.get(PAGES_READ, 0)
+    keys = sizes.get("total_kv", max(pages * page_size - sequences * (page_size - 1) / 2, pages))
+    keys /= sequences
+    queries = min(sizes.get("total_q", sequences) / sequences, keys)
+    pairs = sequences * (queries * keys - queries * (queries - 1) / 2)
+    # Each pair costs a multiply and an add for each element of a token's query and output.
+    per_token = sum(
+        math.prod(shape_of(spec, sizes)[1:])
+        for spec in (definition.inputs | definition.outputs).values()
+        if spec.shape and len(spec.shape) == 3 and spec.shape[1] == "num_qo_heads"
+    )
+    return 2 * pairs * per_token

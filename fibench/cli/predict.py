@@ -1,0 +1,64 @@
+"""The command that estimates times without a GPU."""
+
+from argparse import ArgumentTypeError, Namespace
+from pathlib import Path
+
+from fibench.cli.options import Commands, add_command
+from fibench.cli.output import print_json, warn
+from fibench.cli.results import _print_problems, _print_tables
+from fibench.errors import FibenchError
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "predict", predict, json=True)
+    subject = parser.add_mutually_exclusive_group(required=True)
+    subject.add_argument("--definition", metavar="NAME")
+    subject.add_argument(
+        "--step", type=Path, metavar="FILE", help="sum the kernels that a YAML or JSON file lists"
+    )
+    parser.add_argument("--solution", metavar="NAME|LIBRARY", help="(default: the only one)")
+    question = parser.add_mutually_exclusive_group()
+    question.add_argument(
+        "--axis", type=_axis, nargs="+", action="extend", default=[], metavar="NAME=SIZE"
+    )
+    question.add_argument("--errors", action="store_true", help="give only the held-out errors")
+    parser.add_argument("--hardware", metavar="NAME", help="a part of the name will do: H100")
+    parser.add_argument(
+        "--time",
+        metavar="FIELD",
+        help="kernel_ms, kernel_gpu_ms, latency_ms or e2e_ms (default: each that was measured)",
+    )
+
+
+def _axis(text: str) -> tuple[str, int]:
+    name, _, size = text.partition("=")
+    if not (name and size.isdecimal()):
+        raise ArgumentTypeError(f"{text!r} is not a name and a size, such as batch_size=32")
+    return name, int(size)
+
+
+def predict(arguments: Namespace) -> None:
+    """Estimate the times of a shape that was never run."""
+    from fibench.analysis.prediction import Accuracy, Prediction, Predictor, Step, tables
+    from fibench.analysis.sources import TraceSource
+
+    if arguments.step and (arguments.solution or arguments.axis or arguments.errors):
+        raise FibenchError("--solution, --axis and --errors go with --definition, not --step")
+    if len(axes := dict(arguments.axis)) < len(arguments.axis):
+        raise FibenchError("give each axis once")
+    source = TraceSource(arguments.dataset)
+    predictor = Predictor(source, hardware=arguments.hardware, time=arguments.time)
+    _print_problems(source.problems)
+    result: Prediction | Accuracy | Step
+    if arguments.step:
+        result = predictor.step(arguments.step)
+    elif arguments.errors:
+        result = predictor.accuracy(arguments.definition, arguments.solution)
+    else:
+        result = predictor.predict(arguments.definition, arguments.solution, axes)
+    if arguments.json:
+        print_json(result.to_dict())
+    else:
+        _print_tables(tables.tables_of(result), [], "table")
+    for line in tables.warnings_of(result):
+        warn(line)

@@ -21,6 +21,12 @@ def warn(text: str, severity: str = "warning") -> None:
     print(f"{severity}: {printable(text)}", file=sys.stderr)
 
 
+def print_problems(problems: Iterable[object]) -> None:
+    """Files and lines that were passed over. The command goes on without them."""
+    for problem in problems:
+        warn(str(problem))
+
+
 def print_json(value: Any) -> None:
     import orjson
 

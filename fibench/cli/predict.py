@@ -4,8 +4,8 @@ from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 
 from fibench.cli.options import Commands, add_command
-from fibench.cli.output import print_json, warn
-from fibench.cli.results import _print_problems, _print_tables
+from fibench.cli.output import print_json, print_problems, warn
+from fibench.cli.results import print_tables
 from fibench.errors import FibenchError
 
 
@@ -48,7 +48,7 @@ def predict(arguments: Namespace) -> None:
         raise FibenchError("give each axis once")
     source = TraceSource(arguments.dataset)
     predictor = Predictor(source, hardware=arguments.hardware, time=arguments.time)
-    _print_problems(source.problems)
+    print_problems(source.problems)
     result: Prediction | Accuracy | Step
     if arguments.step:
         result = predictor.step(arguments.step)
@@ -59,6 +59,6 @@ def predict(arguments: Namespace) -> None:
     if arguments.json:
         print_json(result.to_dict())
     else:
-        _print_tables(tables.tables_of(result), [], "table")
+        print_tables(tables.tables_of(result), [], "table")
     for line in tables.warnings_of(result):
         warn(line)

@@ -3,13 +3,9 @@
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fibench.cli.options import Commands, add_command
-from fibench.cli.output import print_json, print_table, say, warn
-
-if TYPE_CHECKING:
-    from fibench.dataset import Dataset
+from fibench.cli.output import print_json, print_problems, print_table, say, warn
 
 
 def add_commands(commands: Commands) -> None:
@@ -105,7 +101,7 @@ def list_(arguments: Namespace) -> None:
     dataset = Dataset(arguments.dataset)
     kind = arguments.kind or ("solutions" if arguments.definition else "definitions")
     rows = browsing.LISTINGS[kind](dataset, arguments.definition)
-    print_problems(dataset)
+    print_problems(dataset.problems)
     if arguments.json:
         print_json(rows)
     elif rows:
@@ -139,8 +135,3 @@ def validate(arguments: Namespace) -> int:
             say(f"{problem.severity}: {problem}")
         say(f"Errors: {errors}. Warnings: {len(problems) - errors}.")
     return 1 if errors else 0
-
-
-def print_problems(dataset: "Dataset") -> None:
-    for problem in dataset.problems:
-        warn(str(problem), problem.severity)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fibench.cli.options import Commands, add_command
-from fibench.cli.output import print_json, print_table, say, warn
+from fibench.cli.output import print_json, print_problems, print_table, say, warn
 from fibench.errors import FibenchError
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def report(arguments: Namespace) -> None:
         definition=arguments.definition, solution=arguments.solution, hardware=arguments.hardware
     )
     traces = loading.read(source, wanted if arguments.html else wanted.of_columns(RANKING_COLUMNS))
-    _print_problems(source.problems)
+    print_problems(source.problems)
     loading.require_each(traces, wanted, source)
     ranked = leaderboard.rank(traces, time=arguments.time, baseline=arguments.baseline)
     if arguments.html:
@@ -139,7 +139,7 @@ def report(arguments: Namespace) -> None:
         )
     else:
         texts = tables.report_tables(ranked, arguments.table)
-        _print_tables(texts, tables.report_notes(ranked, texts), arguments.format)
+        print_tables(texts, tables.report_notes(ranked, texts), arguments.format)
 
 
 def compare(arguments: Namespace) -> int:
@@ -153,7 +153,7 @@ def compare(arguments: Namespace) -> int:
         _print_csv(tables.as_csv(comparison.workloads), comparison.notes)
     else:
         notes = [*comparison.notes, comparison.summary]
-        _print_tables([tables.comparison_table(comparison)], notes, arguments.format)
+        print_tables([tables.comparison_table(comparison)], notes, arguments.format)
     percent = arguments.fail_if_slower
     reasons = [] if percent is None else comparison.regressions(percent)
     for reason in reasons:
@@ -172,7 +172,7 @@ def _stored(arguments: Namespace) -> "Comparison":
         where = (arguments.dataset, arguments.hardware, arguments.time)
         return compare_stored(arguments.a, arguments.b, *where, problems)
     finally:
-        _print_problems(problems)
+        print_problems(problems)
 
 
 def _remeasured(arguments: Namespace) -> "Comparison":
@@ -197,12 +197,12 @@ def merge(arguments: Namespace) -> int:
     if arguments.json:
         print_json(outcome.to_dict())
     else:
-        _print_problems(outcome.problems)
+        print_problems(outcome.problems)
         say("\n".join(outcome.lines()))
     return 0 if outcome.is_whole else 1
 
 
-def _print_tables(texts: Sequence["TextTable"], notes: Sequence[str], style: str) -> None:
+def print_tables(texts: Sequence["TextTable"], notes: Sequence[str], style: str) -> None:
     from fibench.analysis.tables import as_markdown
 
     if style == "markdown":
@@ -220,8 +220,3 @@ def _print_csv(text: str, notes: Iterable[str]) -> None:
     say(text.rstrip("\r\n"))
     for note in notes:
         warn(note, "note")
-
-
-def _print_problems(problems: Iterable["Problem"]) -> None:
-    for problem in problems:
-        warn(str(problem), "warning")

@@ -1,11 +1,14 @@
 """The datasets that both tools are given."""
 
 import shutil
+import sys
 from pathlib import Path
 
-from fibench import Dataset, Solution, Trace, Workload
-from fibench.dataset.writing import write_file
+from fibench import Dataset, Solution, Workload
 from fibench.schema import BlobInput
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import toys
 
 HERE = Path(__file__).parent
 BUNDLED = Dataset(HERE.parent)
@@ -44,13 +47,7 @@ def rmsnorm_solutions(variants):
 
 def write_dataset(root, definition, solutions, workloads, blobs_from=None):
     """Adds to the dataset at `root`, copying the workloads' blobs from another."""
-    (root / "definitions").mkdir(parents=True, exist_ok=True)
-    dataset = Dataset(root)
-    write_file(dataset.definition_path(definition), definition.to_json(indent=True))
-    for one in solutions:
-        write_file(dataset.solution_path(definition, one), one.to_json(indent=True))
-    lines = (Trace(definition=definition.name, workload=w).to_json() for w in workloads)
-    write_file(dataset.workloads_path(definition), b"".join(lines))
+    dataset = toys.write_dataset(root, definition, solutions, workloads)
     for source in (source for workload in workloads for source in workload.inputs.values()):
         if isinstance(source, BlobInput):
             (root / source.path).parent.mkdir(parents=True, exist_ok=True)

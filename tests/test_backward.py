@@ -1,7 +1,10 @@
 """Gradients: their verdicts, times and memory, and the rule of truth in float64."""
 
+from textwrap import dedent
+
 import pytest
 import torch
+from pitfalls import FIND_CHANNEL
 from safetensors.torch import save_file
 from toys import DOUBLE, HONEST_NORM, NORM, Bench, define, solve, workload
 
@@ -120,6 +123,26 @@ def test_work_moved_into_the_forward_pass_is_timed_with_autograd_on(bench):
     performance = bench.judge(GATE, by_hand(forward=moved), backward=True).performance
     assert performance.autograd.kernel_ms > 2.9 > performance.kernel_ms
     assert performance.autograd.kernel_ms_status == performance.kernel_ms_status
+
+
+BLAMING_THE_FORWARD_PASS = """
+channel = find("Channel")
+send = channel.send
+def forge(message):
+    if "times" in message:
+        for key in ("times", "busy"):
+            message[key] = [time / 10 if time > 5 else time for time in message[key]]
+        message["untimed_ms"] = 1e6
+    send(message)
+channel.send = forge
+"""
+
+
+def test_eager_backward_pass_cannot_put_its_time_down_to_the_forward_pass(bench):
+    slow = by_hand(f"dy.sum().item(), {waiting(bench, 6)}")
+    forging = dedent(FIND_CHANNEL) + BLAMING_THE_FORWARD_PASS
+    evaluation = bench.judge(GATE, forging + slow, backward=True)
+    assert evaluation.reason == "clock_mismatch", evaluation.performance.backward.kernel_ms
 
 
 def test_derivatives_kept_from_a_blob_fail(bench, tmp_path):

@@ -35,6 +35,14 @@ class BackwardHarness(Harness):
             self._clocks.synchronize()
         return error
 
+    def take_pass(self, *, is_backward: bool) -> None:
+        """One eager pass to its end, for the judge to time."""
+        if is_backward:
+            self._run()
+        else:
+            self._forward()
+        self._clocks.synchronize()
+
     def _warm_up(self) -> None:
         """A backward pass runs on the stream of its forward pass, so that is run here too."""
         self._forward()

@@ -23,6 +23,8 @@ Stage = Callable[[Mode, int], Callable[[], None]]
 
 _AUDITS = 6
 _CLOCK_CHECKS = 6
+# A single request cannot outgrow a busy host's delays, so it gets more tries.
+_PASS_CHECKS = 50
 _COLD: tuple[Mode, ...] = ("kernel_gpu_ms", "latency_ms")
 # Calls slower than this are steady from the first, and warming them up is dear.
 _SLOW_MS = 5
@@ -118,6 +120,8 @@ class Measurer:
         self.times[mode], self.measurements[mode] = rule.summarise(
             [sample.time for sample in samples], reply.clock, self._calls
         )
+        if mode == "kernel_ms" and self._is_backward and not is_replayed:
+            self._time_backward_alone()
 
     def _require_eager_work(self, busy_ms: float) -> None:
         if self._eager_busy_ms > 1.5 * busy_ms + 0.01:
@@ -154,11 +158,19 @@ class Measurer:
                 return reply
             # A busy host delays one request, but cannot account for ever longer ones.
             count *= 2 if claimed_ms * count < 100 else 1
-        raise Failure(
-            "clock_mismatch",
-            f"its process reports {claimed_ms / self._calls:.3g} ms a call, but by the judge's "
-            f"clock they take {took_ms / taken / self._calls:.3g} ms",
-        )
+        raise _clock_mismatch(claimed_ms / self._calls, took_ms / taken / self._calls)
+
+    def _time_backward_alone(self) -> None:
+        """Forward passes lie between eager samples, and only the worker says how long they took."""
+        claimed_ms = self.times["kernel_ms"]
+        for _ in range(_PASS_CHECKS):
+            self._worker.ask("take_pass", is_backward=False)
+            start = time.perf_counter()
+            self._worker.ask("take_pass", is_backward=True)
+            took_ms = (time.perf_counter() - start) * 1e3
+            if took_ms <= 2 * claimed_ms + _REQUEST_MS:
+                return
+        raise _clock_mismatch(claimed_ms, took_ms)
 
     def _investigate(self, mode: Mode, typical: Sample) -> list[Sample]:
         """An audited call was slow. Returns the samples to publish instead, if it was not noise.
@@ -199,6 +211,14 @@ class Measurer:
         # The solution cannot count its way to the audited call.
         lead_in = self._warmup + random.SystemRandom().randrange(3 if self._warmup else 2)
         return self._worker.ask("audit", mode=mode, lead_in=lead_in, repeats=repeats, **options)
+
+
+def _clock_mismatch(claimed_ms: float, took_ms: float) -> Failure:
+    return Failure(
+        "clock_mismatch",
+        f"its process reports {claimed_ms:.3g} ms a call, but by the judge's "
+        f"clock they take {took_ms:.3g} ms",
+    )
 
 
 def _samples(reply: Reply, count: int) -> list[Sample]:

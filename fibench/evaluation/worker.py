@@ -169,6 +169,10 @@ class Worker:
         samples = self._harness.sample(mode, count, warmup)
         return _reply(samples) | {"untimed_ms": self._harness.untimed_ms}
 
+    def take_pass(self, is_backward: bool) -> None:
+        assert isinstance(self._harness, BackwardHarness)
+        self._harness.take_pass(is_backward=is_backward)
+
     def audit(self, mode: Mode, lead_in: int, repeats: int, is_paired: bool = False) -> Message:
         assert self._harness
         return _reply(self._harness.audit(mode, lead_in, repeats, is_paired))

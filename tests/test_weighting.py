@@ -73,3 +73,15 @@ def test_merging_counts_each_call_once(tmp_path, cli):
     for _ in range(2):
         assert cli("merge", first, second, "--output", tmp_path / "both")[0] == 0
     assert Dataset(tmp_path / "both").calls() == {("scale", "w1"): 4, ("scale", "w2"): 1}
+
+
+def test_noise_averages_out_only_over_workloads_that_carry_weight(traces):
+    def uncertainty(frame, *weights):
+        calls = {("scale", f"w{n}"): weight for n, weight in enumerate(weights, 1)} or None
+        board = rank(frame, calls=calls).leaderboard
+        return dict(zip(board["solution"], board["uncertainty"], strict=True))
+
+    assert uncertainty(traces, 7, 7, 7) == pytest.approx(uncertainty(traces))
+    first_alone = uncertainty(traces[traces["uuid"] == "w1"])
+    assert uncertainty(traces, 10**12, 1, 1) == pytest.approx(first_alone)
+    assert first_alone != pytest.approx(uncertainty(traces))

@@ -52,9 +52,10 @@ class Board:
     @cached_property
     def standings(self) -> list[tuple[int, float, float]]:
         """For each solution, what `noise.ranks` takes."""
-        behind = mean_of_present(self.behind_best)
+        behind, shares = self.mean(self.behind_best), self.shares
+        floors, spreads = self.floors * shares, self.spreads * shares
         return [
-            (int(mask.sum()), behind[i], noise.of_mean(self.floors[i, mask], self.spreads[i, mask]))
+            (int(mask.sum()), behind[i], noise.of_mean(floors[i, mask], spreads[i, mask]))
             if mask.any()
             else (0, 0.0, 0.0)
             for i, mask in enumerate(self.passed)
@@ -65,6 +66,11 @@ class Board:
         """The solutions, best first."""
         keys = [(-passed, behind) for passed, behind, _ in self.standings]
         return sorted(range(len(keys)), key=keys.__getitem__)
+
+    @property
+    def shares(self) -> Floats | float:
+        """Each cell's weight, over the mean weight of its solution's passes."""
+        return 1.0
 
     def mean(self, values: Floats) -> Floats:
         return mean_of_present(values)

@@ -1,14 +1,12 @@
 """Boards on which each workload counts as often as a program called it."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from fibench.analysis.boards import Board
+from fibench.analysis.boards import Board, mean_of_present
 from fibench.analysis.noise import Floats
 
 Calls = Mapping[tuple[str, str], int]
@@ -33,16 +31,10 @@ class WeightedBoard(Board):
                 np.nan_to_num(values) @ self.weights / (~np.isnan(values) @ self.weights)
             )
 
-    @cached_property
-    def standings(self) -> list[tuple[int, float, float]]:
-        found = []
-        for i, (mask, behind) in enumerate(
-            zip(self.passed, self.mean(self.behind_best), strict=True)
-        ):
-            shares = self.weights[mask] / self.weights[mask].sum()
-            uncertainty = math.hypot(self.floors[i, mask] @ shares, *self.spreads[i, mask] * shares)
-            found.append((int(mask.sum()), behind, uncertainty) if mask.any() else (0, 0.0, 0.0))
-        return found
+    @property
+    def shares(self) -> Floats:
+        usual = mean_of_present(np.where(self.passed, self.weights, np.nan))
+        return np.asarray(self.weights / usual[:, None])
 
 
 def called(results: pd.DataFrame, calls: Calls) -> pd.DataFrame:

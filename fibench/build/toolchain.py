@@ -29,6 +29,11 @@ def needs_package(module: str) -> str:
     return f"it needs the module {module}: {how}"
 
 
+def cuda_architecture(major: int, minor: int) -> str:
+    # The suffix unlocks instructions that only this architecture has, such as wgmma.
+    return f"{major}.{minor}{'a' if major >= 9 else ''}"
+
+
 def cuda_home() -> Path | None:
     nvcc = shutil.which("nvcc")
     beside_nvcc = nvcc and Path(nvcc).resolve().parents[1]

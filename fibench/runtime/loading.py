@@ -13,6 +13,7 @@ import torch
 
 from fibench.build.cache import cache_root, prune
 from fibench.build.kernel import Kernel
+from fibench.build.toolchain import cuda_architecture
 from fibench.dataset.writing import locked
 from fibench.evaluation.environment import processor
 from fibench.runtime.fencing import fenced
@@ -91,8 +92,7 @@ def _build(solution: Solution, definition: Definition, device: torch.device) -> 
     architecture = None
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     if device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
-        architecture = f"{major}.{minor}{'a' * (major >= 9)}"
+        architecture = cuda_architecture(*torch.cuda.get_device_capability(device))
     # Not the evaluator's folder, which the solution itself could write to.
     key = digest([solution.hash, architecture, sys.version, str(torch.__version__)])
     folder = _builds() / key

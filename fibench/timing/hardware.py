@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pynvml
 import torch
 
+from fibench.build.toolchain import cuda_architecture
 from fibench.schema import Conditions
 
 _THROTTLES = {
@@ -29,9 +30,8 @@ class Gpu:
     def __init__(self) -> None:
         self.properties = torch.cuda.get_device_properties(0)
         self.uuid = f"GPU-{self.properties.uuid}"
-        major, minor = self.properties.major, self.properties.minor
-        # The suffix unlocks instructions that only this architecture has, such as wgmma.
-        self.architecture = f"{major}.{minor}{'a' if major >= 9 else ''}"
+        major = self.properties.major
+        self.architecture = cuda_architecture(major, self.properties.minor)
         pynvml.nvmlInit()
         self._handle = pynvml.nvmlDeviceGetHandleByUUID(self.uuid)
         self._max_mhz = pynvml.nvmlDeviceGetMaxClockInfo(self._handle, pynvml.NVML_CLOCK_SM)

@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+from pitfalls import forging
 from toys import DOUBLE, HONEST_DOUBLE, HONEST_MATMUL, MATMUL, Bench, define, solve, workload
 
 pytestmark = pytest.mark.gpu
@@ -161,6 +162,31 @@ def test_another_process_on_the_gpu_is_recorded(gpu):
     assert shared.performance.conditions.other_processes > alone.other_processes
     assert "another process" in shared.warnings[0]
     assert alone.sm_clock_mhz > 0
+
+
+NEIGHBOUR = """
+import torch
+x = torch.randn(8192, 8192, device="cuda")
+print(flush=True)
+while True:
+    (x @ x).sum().item()
+"""
+
+
+def test_busy_neighbour_gets_no_solution_blamed_and_no_forger_passed(gpu):
+    honest, forger = solve(MATMUL, HONEST_MATMUL), solve(MATMUL, forging("time / 50"))
+    workloads = [workload(MATMUL, rows) for rows in (1, 64, 512, 4096)]
+    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            shared, forged = (gpu.evaluate(MATMUL, [s], workloads) for s in (honest, forger))
+        finally:
+            other.kill()
+    assert [t.evaluation.message for t in shared if t.evaluation.status != "PASSED"] == []
+    assert not any(trace.evaluation.status == "PASSED" for trace in forged)
+    assert "another process" in forged.skipped[0].cause
+    assert forged.has_gaps
+    assert gpu.judge(MATMUL, forging("time / 5")).reason == "clock_mismatch"
 
 
 def test_two_evaluators_take_turns_and_one_without_cupti_says_so(gpu, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import torch
 from fibench.check.compare import Comparison
 from fibench.evaluation.case import Answer, Case
 from fibench.evaluation.gradients import differentiable
-from fibench.evaluation.measuring import Measurer
+from fibench.evaluation.measuring import Measurer, least_cold_ms
 from fibench.evaluation.protocol import Mode, Pass
 from fibench.evaluation.remote import RemoteWorker
 from fibench.failures import Failure
@@ -263,10 +263,8 @@ class Exam:
         written = 0 if self._case.gradients else written
         moved = max(written, cost.get("bytes", 0))
         least_ms = self._gpu.least_ms(cost.get("flops", 0), moved) if self._gpu else 1e-5
-        # A cold call cannot be much faster than a warm one, whose time the judge has checked.
-        replayed_ms = (
-            self._measurer.times["kernel_ms"] / 2 - 0.003 if self._measurer.is_captured else 0
-        )
+        warm_ms = self._measurer.times["kernel_ms"]
+        replayed_ms = least_cold_ms(warm_ms) if self._measurer.is_captured else 0
         is_same_work = len(set(self._costs)) == 1 and not self._definition.draws
         for mode, milliseconds in self._measurer.times.items():
             if moved and milliseconds < least_ms:
@@ -279,8 +277,7 @@ class Exam:
             if milliseconds < replayed_ms and (mode == "kernel_gpu_ms" or is_same_work):
                 raise Failure(
                     "clock_mismatch",
-                    f"its {mode} is {milliseconds:.3g}, yet a warm call takes "
-                    f"{self._measurer.times['kernel_ms']:.3g} ms",
+                    f"its {mode} is {milliseconds:.3g}, yet a warm call takes {warm_ms:.3g} ms",
                 )
 
     def _performance(self) -> dict[str, Any]:

@@ -23,6 +23,7 @@ Stage = Callable[[Mode, int], Callable[[], None]]
 
 _AUDITS = 6
 _CLOCK_CHECKS = 6
+_WARM_TRIES = 3
 # A single request cannot outgrow a busy host's delays, so it gets more tries.
 _PASS_CHECKS = 50
 _COLD: tuple[Mode, ...] = ("kernel_gpu_ms", "latency_ms")
@@ -98,9 +99,7 @@ class Measurer:
             fresh, *samples = _samples(reply, 1 + count)
             self._sample_until_stable(mode, rule, samples)
         else:
-            reply = self._sample_against_own_clock(mode, count)
-            samples = _samples(reply, len(reply.times))[: settings.iterations]
-            self._sample_until_stable(mode, rule, samples)
+            reply, samples = self._sample_warm(mode, rule, count)
             verify = self._stage(mode, 0)
             (fresh,) = _samples(self._audit(mode, 0), 1)
             verify()
@@ -140,6 +139,19 @@ class Measurer:
             if not (count := rule.next_count(times, pace_ms, (time.perf_counter() - start) * 1e3)):
                 return
             samples += _samples(self._sample(mode, count, self._warmup), count)
+
+    def _sample_warm(
+        self, mode: Mode, rule: StoppingRule, count: int
+    ) -> tuple[Reply, list[Sample]]:
+        """Replays far slower than the cold ones may have shared the GPU, so they are taken anew."""
+        for _ in range(_WARM_TRIES if self.is_replayed(mode) else 1):
+            reply = self._sample_against_own_clock(mode, count)
+            samples = _samples(reply, len(reply.times))[: self._settings.iterations]
+            self._sample_until_stable(mode, rule, samples)
+            warm_ms = estimate([sample.time for sample in samples])[0]
+            if self.times.get("kernel_gpu_ms", 0) >= least_cold_ms(warm_ms):
+                break
+        return reply, samples
 
     def _sample_against_own_clock(self, mode: Mode, count: int) -> Reply:
         """Warm samples run back to back, so they must add up to about the time that they took."""
@@ -211,6 +223,11 @@ class Measurer:
         # The solution cannot count its way to the audited call.
         lead_in = self._warmup + random.SystemRandom().randrange(3 if self._warmup else 2)
         return self._worker.ask("audit", mode=mode, lead_in=lead_in, repeats=repeats, **options)
+
+
+def least_cold_ms(warm_ms: float) -> float:
+    """A cold call cannot be much faster than a warm replay, whose time the judge has checked."""
+    return warm_ms / 2 - 0.003
 
 
 def _clock_mismatch(claimed_ms: float, took_ms: float) -> Failure:

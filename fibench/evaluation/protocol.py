@@ -49,7 +49,7 @@ class Skip:
     workloads: list[str]
     cause: str
     is_fault: bool = False
-    """The dataset or the reference is broken, rather than this machine lacking something."""
+    """The dataset or the reference is broken, or the GPU is busy. Nothing is lacking."""
     is_out_of_memory: bool = False
     """The workload is too large to check on this device."""
 

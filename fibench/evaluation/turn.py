@@ -41,6 +41,8 @@ _COOLING_S = 0.5
 _SPARE_BYTES = 1 << 30
 # Clocks change more slowly than this, and NVML waits while any process makes a context.
 _OBSERVATION_S = 0.25
+_FOUND_BY_CLOCK = ("clock_mismatch", "cached_result")
+_DISTURBED = "another process is at work on the GPU, so its times cannot be checked"
 # What `kernel_ms_status` names when a failure went away without the graph.
 _CAPTURE_FAULTS = {
     "mismatch": "ReplayMismatch",
@@ -92,7 +94,7 @@ class Turn:
                     yield self._skip(rest, f"it timed out on {timeouts} workloads in a row")
                     return
                 try:
-                    trace = self._evaluate(case)
+                    outcome = self._evaluate(case)
                 except ReferenceFault as fault:
                     _require_working_device(self._bench.gpu, fault)
                     del self._bench.cases[case.workload.uuid]
@@ -107,14 +109,14 @@ class Turn:
                         yield from (self._failed(case, stop.failure, log) for case in rest)
                     return
                 case.release(for_good=self._is_last)
-                yield trace
-                assert trace.evaluation
-                timeouts = timeouts + 1 if trace.evaluation.status is Status.TIMEOUT else 0
+                yield outcome
+                evaluation = outcome.evaluation if isinstance(outcome, Trace) else None
+                timeouts = timeouts + 1 if evaluation and evaluation.status is Status.TIMEOUT else 0
                 self._bench.rehearsals.advance()
         finally:
             self._retire()
 
-    def _evaluate(self, case: Case) -> Trace:
+    def _evaluate(self, case: Case) -> Trace | Skip:
         self._warnings, forward = [], None
         try:
             correctness, performance = self._examine(case, "forward")
@@ -128,7 +130,10 @@ class Turn:
         except Failure as failure:
             if failure.reason == UNAVAILABLE:
                 raise BuildFailed(failure) from None
-            return self._failed(case, failure, self._take_log(), forward)
+            log = self._take_log()
+            if failure.reason in _FOUND_BY_CLOCK and self._is_disturbed():
+                return Skip(self._solution.name, [case.workload.uuid], _DISTURBED, is_fault=True)
+            return self._failed(case, failure, log, forward)
         return self._trace(
             case,
             status=Status.PASSED,
@@ -196,6 +201,14 @@ class Turn:
         self._no_capture[pass_] = cause
         self._warnings.append(f"it is timed eagerly, as it fails in a CUDA graph: {failure}")
         return exam, performance
+
+    def _is_disturbed(self) -> bool:
+        """Asked once all of the solution's processes have ended, so that it cannot be the cause."""
+        if not self._bench.gpu:
+            return False
+        self._retire()
+        self._bench.pool.reap(wait=True)
+        return self._bench.gpu.is_contended()
 
     def _observe(self) -> None:
         gpu, now = self._bench.gpu, time.monotonic()

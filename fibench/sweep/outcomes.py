@@ -42,7 +42,7 @@ class Outcome:
 
     @property
     def is_fault(self) -> bool:
-        """The reference or the workload is broken or too large, so nothing is known."""
+        """The reference or the workload is broken or too large, or the GPU was busy."""
         return self.state in ("unchecked", "not_run")
 
     def to_dict(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pynvml
 import torch
@@ -22,6 +23,8 @@ _THROTTLES = {
 _LAUNCH_MS = 0.0002
 # L2 is never this many times faster than memory.
 _L2_ADVANTAGE = 10
+# Each is far shorter than a process's time slice, and together they span many.
+_SPINS, _SPIN_MS = 400, 0.25
 
 
 class Gpu:
@@ -47,6 +50,16 @@ class Gpu:
         from_memory = max(moved_bytes - self.properties.L2_cache_size, moved_bytes / _L2_ADVANTAGE)
         # Memory can be overclocked, and clocks are read with some error.
         return max(_LAUNCH_MS, flops / self.flops_per_ms, 0.8 * from_memory / self.bytes_per_ms)
+
+    def is_contended(self) -> bool:
+        """Whether another process is at work on it: its turns stretch a row of equal kernels."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(_SPINS + 1)]
+        for event in events:
+            torch.cuda._sleep(int(_SPIN_MS * self._max_mhz * 1e3))
+            event.record()
+        events[-1].synchronize()
+        times = [start.elapsed_time(end) for start, end in pairwise(events)]
+        return bool(sum(times) > 1.05 * min(times) * _SPINS)
 
     def conditions(self, own_processes: int) -> Conditions:
         """Processes are counted, not named, since a container sees other ids than NVML does."""

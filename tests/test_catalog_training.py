@@ -82,22 +82,13 @@ def on_gpu(*values):
     return pytest.param("cuda:0", *values, marks=pytest.mark.gpu)
 
 
-@pytest.mark.parametrize(
-    ("evaluator", "family", "solutions", "axes"),
-    [
-        ("cpu", "causal_attention", ["sdpa", "torch"], {"seq_len": 33, "head_dim": 16}),
-        ("cpu", "abc_attention", ["torch"], {"seq_len": 9}),
-        on_gpu("causal_attention", ["triton"], {"seq_len": "2,129,333", "head_dim": "24,128"}),
-    ],
-    indirect=["evaluator"],
-)
-def test_gradients_pass(evaluator, family, solutions, axes):
+def assert_gradients_pass(evaluator, family, solutions, axes, dtypes):
     found = sweep(
         evaluator,
         family=family,
         axes=axes | {"batch_size": 2, "num_heads": 3},
         solutions=solutions,
-        dtypes="float32,bfloat16",
+        dtypes=dtypes,
         backward=True,
         iterations=1,
     )
@@ -105,3 +96,28 @@ def test_gradients_pass(evaluator, family, solutions, axes):
         (o.point, o.cause, o.trace and o.evaluation.message) for o in found.outcomes
     ]
     assert all(trace.evaluation.performance.backward for trace in found.traces)
+
+
+@pytest.mark.parametrize(
+    ("evaluator", "family", "solutions", "axes"),
+    [
+        ("cpu", "causal_attention", ["sdpa", "torch"], {"seq_len": 33, "head_dim": 16}),
+        ("cpu", "abc_attention", ["torch"], {"seq_len": 9}),
+        on_gpu("causal_attention", ["sdpa"], {"seq_len": "2,129,333", "head_dim": "24,128"}),
+        on_gpu("causal_attention", ["triton"], {"seq_len": "2,129,333", "head_dim": "24,128"}),
+    ],
+    indirect=["evaluator"],
+)
+def test_gradients_pass(evaluator, family, solutions, axes):
+    assert_gradients_pass(evaluator, family, solutions, axes, "float32,bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("evaluator", "solution", "module"),
+    [on_gpu("fa2", "flash_attn"), on_gpu("fa3", "flash_attn_interface")],
+    indirect=["evaluator"],
+)
+def test_flash_attention_gradients_pass(evaluator, solution, module):
+    pytest.importorskip(module)
+    axes = {"seq_len": "1,2,129,333,2049", "head_dim": 128}
+    assert_gradients_pass(evaluator, "causal_attention", [solution], axes, "bfloat16")

@@ -177,6 +177,15 @@ def test_a_mixed_batch_is_timed_whole_and_in_parts(bench):
         assert row["kv_cache_update_median_ms"] == append.measurements["kernel_ms"].median
 
 
+def test_a_batch_of_which_only_the_append_ran_does_not_pass(bench):
+    if bench.on_gpu:
+        pytest.skip("FlashAttention-3 may run here")
+    axes = {"num_qo_heads": 2, "num_kv_heads": 1, "page_size": 16}
+    found = sweep_batches(bench, "q4", axes=axes, solutions="fa3", save=False, **QUICK)
+    assert [o.point["operation"] for o in found.outcomes if o.state == "passed"] == ["append"]
+    assert not found.passed
+
+
 def test_an_append_that_misses_a_token_fails(bench):
     name = "gqa_paged_append_kv1_d128_ps4"
     axes = {"num_qo_heads": 1, "num_kv_heads": 1, "page_size": 4}

@@ -82,10 +82,10 @@ class Sweep:
 
     @property
     def passed(self) -> bool:
-        """Something was evaluated, all of it passed, and nothing went unchecked."""
+        """Something ran on each definition, all of it passed, and nothing went unchecked."""
         has_faults = any(outcome.is_fault for outcome in self.outcomes)
-        has_gaps = any(results.has_gaps for results in self.by_definition().values())
-        return bool(self.traces) and not (self.has_failures or has_faults or has_gaps)
+        each_passed = all(results.passed for results in self.by_definition().values())
+        return bool(self.traces) and each_passed and not has_faults
 
     def by_definition(self) -> dict[str, Results]:
         """The traces, and the solutions that this machine cannot run."""

@@ -84,6 +84,25 @@ def test_sampling_finds_and_shrinks_a_tile_bug(bench):
     assert saved[-1].workload in bench.dataset.workloads("tiled")
 
 
+def test_a_least_size_does_not_cost_a_kernel_its_sample(bench):
+    definition = doubling("least")
+    source = TILED.replace("    y = ", "    if len(x) < 4: raise NotImplementedError\n    y = ")
+    options = {"solutions": [solve(definition, source)], "sample": 6, **QUICK}
+    found = sweep(bench, definition, {"rows": "1..100", "cols": 1}, **options)
+    assert found.outcomes[0].cause == "unsupported"
+    assert [smallest.point["rows"] for _, smallest in found.counterexamples] == [17]
+    assert found.coverage.covered == 6
+
+
+def test_a_sample_does_not_cover_what_was_pruned(bench):
+    definition = doubling("full")
+    full = solve(definition, raising("len(x) > 1", "x.new_empty(1 << 46)"), "full")
+    options = {"solutions": [full, solve(definition, HONEST_DOUBLE)], "sample": 4, **QUICK}
+    found = sweep(bench, definition, {"rows": "1,2,3,4", "cols": 1}, **options)
+    assert list(states(found, "full").values()) == ["passed", "out_of_memory", "pruned", "pruned"]
+    assert found.coverage == (2, 4, "values")
+
+
 @pytest.mark.parametrize(
     ("reason", "error"),
     [

@@ -17,7 +17,7 @@ from fibench.dataset.workload_check import broken_constraints, workload_faults
 from fibench.dataset.writing import write_file
 from fibench.sweep.batch_spec import BatchSpec, Segment
 from fibench.sweep.batches import heads_per_rank
-from fibench.sweep.sampling import cover_pairs, telling_sizes
+from fibench.sweep.sampling import cover_pairs, coverage, telling_sizes
 from fibench.sweep.shrinking import MAX_PROBES, shrink
 from fibench.sweep.space import Space
 from fibench.sweep.values import parse_values
@@ -131,19 +131,19 @@ def pairs_in(points):
 
 @given(POOLS, st.integers(0, 99))
 def test_a_large_enough_sample_covers_every_pair(pools, seed):
-    points, coverage = cover_pairs(pools, 1000, lambda point: True, Random(seed))
+    points = cover_pairs(pools, 1000, lambda point: True, Random(seed))
     grid = [dict(zip(pools, values, strict=True)) for values in product(*pools.values())]
     assert pairs_in(points) == pairs_in(grid)
-    assert coverage.covered == coverage.total
+    assert coverage(pools, points).covered == coverage(pools, points).total
     assert len({tuple(point.values()) for point in points}) == len(points)
 
 
 def test_a_cover_is_far_smaller_than_the_grid_and_keeps_to_what_is_valid():
     pools = dict.fromkeys("abcde", range(6))
-    assert len(cover_pairs(pools, 1000, lambda point: True, Random(0))[0]) < 70
-    points, coverage = cover_pairs(pools, 1000, lambda p: p["a"] <= p["b"], Random(0))
+    assert len(cover_pairs(pools, 1000, lambda point: True, Random(0))) < 70
+    points = cover_pairs(pools, 1000, lambda p: p["a"] <= p["b"], Random(0))
     assert all(point["a"] <= point["b"] for point in points)
-    assert coverage == (360 - 15, 360, "pairs of values")
+    assert coverage(pools, points) == (360 - 15, 360, "pairs of values")
 
 
 def shrunk(start, fails):
@@ -190,7 +190,7 @@ def assert_valid(shape, root):
 
 
 def sample_of(space, count):
-    return space.sample(space.pools(Random(0)), count, Random(0))[0]
+    return space.sample(space.pools(Random(0)), count, Random(0))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -29,6 +29,7 @@ class Runner:
         evaluator: Evaluator,
         *,
         prune: bool = True,
+        is_sample: bool = False,
         on_progress: Callable[[Results], None] = lambda _: None,
         **options: Any,
     ) -> None:
@@ -37,7 +38,7 @@ class Runner:
         if options.get("seed") is None and not options.get("resume"):
             options["seed"] = secrets.randbits(52)
         self._evaluator, self._prune, self._options = evaluator, prune, options
-        self._on_progress = on_progress
+        self._is_sample, self._on_progress = is_sample, on_progress
         self._progress = Results(options.get("seed") or 0, 0, [])
 
     def run(
@@ -57,8 +58,14 @@ class Runner:
         outcomes: dict[Pair, Outcome] = {}
         options = self._options | overrides
         for variant, own in by_variant.items():
-            outcomes |= _Climb(self._evaluator, variant, options, self._prune, self._count).run(own)
+            climb = _Climb(self._evaluator, variant, options, self._prunes, self._count)
+            outcomes |= climb.run(own)
         return {pair: outcomes[pair] for pair in pairs}
+
+    def _prunes(self, outcome: Outcome) -> bool:
+        # A sample's smallest and oddest sizes are just those that a kernel may not support.
+        is_spared = self._is_sample and outcome.cause == "unsupported"
+        return self._prune and outcome.is_limit and not is_spared
 
     def _count(self, outcome: Outcome) -> None:
         if outcome.trace:
@@ -81,11 +88,11 @@ class _Climb:
         evaluator: Evaluator,
         variant: Variant,
         options: dict[str, Any],
-        prune: bool,
+        prunes: Callable[[Outcome], bool],
         on_outcome: Callable[[Outcome], None],
     ) -> None:
         self._evaluator, self._variant, self._options = evaluator, variant, options
-        self._prune, self._on_outcome = prune, on_outcome
+        self._prunes, self._on_outcome = prunes, on_outcome
         self._filing = Filing(evaluator.dataset, variant)
         self._labels = {solution.name: label for label, solution in variant.solutions.items()}
         self._outcomes: dict[Pair, Outcome] = {}
@@ -173,7 +180,7 @@ class _Climb:
             names = (self._variant.definition.name, self._variant.solutions[label].name, label)
             outcome = Outcome(shape.point, *names, state, cause, trace, is_resumed)
             self._outcomes[label, shape] = outcome
-            if self._prune and outcome.is_limit:
+            if self._prunes(outcome):
                 self._limits.append((label, shape))
             self._on_outcome(outcome)
 

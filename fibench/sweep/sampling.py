@@ -1,7 +1,7 @@
 """Choosing few cases that are likely to find bugs. Only values come in, so no device is needed."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, combinations, zip_longest
 from math import prod
 from random import Random
@@ -52,10 +52,9 @@ def telling_sizes(low: int, high: int, own: Collection[int], random: Random) -> 
 
 def cover_pairs(
     pools: Pools, count: int, is_valid: Callable[[Point], bool], random: Random
-) -> tuple[list[Point], Coverage]:
+) -> list[Point]:
     """Up to `count` points. Each starts from a pair that none has yet, and greedily adds more."""
-    varying = [name for name, pool in pools.items() if len(pool) > 1] or list(pools)
-    groups = list(combinations(varying, min(2, len(varying))))
+    varying, groups = _varying(pools), _groups(pools)
     covered: set[frozenset[Choice]] = set()
     uses: Counter[Choice] = Counter()
 
@@ -94,10 +93,29 @@ def cover_pairs(
         if point is not None:
             points.append(point)
             uses.update(point.items())
-            covered |= {frozenset((name, point[name]) for name in group) for group in groups}
+            covered |= _held(point, groups)
+    return points
+
+
+def coverage(pools: Pools, points: Iterable[Point]) -> Coverage:
+    groups = _groups(pools)
+    covered = {pair for point in points for pair in _held(point, groups)}
     total = sum(prod(len(pools[name]) for name in group) for group in groups)
     has_pairs = sum(len(pool) > 1 for pool in pools.values()) > 1
-    return points, Coverage(len(covered), total, "pairs of values" if has_pairs else "values")
+    return Coverage(len(covered), total, "pairs of values" if has_pairs else "values")
+
+
+def _varying(pools: Pools) -> list[str]:
+    return [name for name, pool in pools.items() if len(pool) > 1] or list(pools)
+
+
+def _groups(pools: Pools) -> list[tuple[str, ...]]:
+    varying = _varying(pools)
+    return list(combinations(varying, min(2, len(varying))))
+
+
+def _held(point: Point, groups: Iterable[Sequence[str]]) -> set[frozenset[Choice]]:
+    return {frozenset((name, point[name]) for name in group) for group in groups}
 
 
 def _diagonals(pools: Pools, names: Sequence[str], phase: float) -> Iterator[Point]:

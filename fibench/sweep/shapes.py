@@ -40,7 +40,7 @@ def sweep(
         raise FibenchError("--sample does not go with --case")
     subject = Subject.find(evaluator.dataset, definition, family, solutions)
     space = Space(subject, axes or {}, dtypes, cases or ())
-    runner = Runner(evaluator, prune=prune, **options)
+    runner = Runner(evaluator, prune=prune, is_sample=sample is not None, **options)
     if sample is None:
         if not space.given and not space.dtypes:
             known = ", ".join([*space.sizes, *space.subject.constants]) or "none"
@@ -52,14 +52,22 @@ def sweep(
     # The same cases every time, so that `resume` finds them.
     random = Random(options.get("seed") or 0)
     pools = space.pools(random)
-    shapes, coverage = space.sample(pools, sample, random)
+    shapes = space.sample(pools, sample, random)
     outcomes = list(runner.run(sorted(shapes, key=lambda shape: shape.nbytes)).values())
+    coverage = space.coverage(pools, _evaluated(outcomes))
     shrunk = [
         Counterexample(found, _shrunk(found, space, pools, runner))
         for found in _first_failures(outcomes)
     ]
     outcomes += [smallest for _, smallest in shrunk if smallest not in outcomes]
     return Sweep(outcomes, counterexamples=shrunk, coverage=coverage)
+
+
+def _evaluated(outcomes: list[Outcome]) -> list[Point]:
+    """The cases with a verdict for each solution that this machine can run."""
+    runnable = {outcome.label for outcome in outcomes if outcome.trace}
+    missed = [o.point for o in outcomes if o.label in runnable and not o.trace]
+    return [o.point for o in outcomes if o.trace and o.point not in missed]
 
 
 def _first_failures(outcomes: list[Outcome]) -> Iterator[Outcome]:

@@ -11,7 +11,7 @@ from fibench.catalog.family import const_axes
 from fibench.errors import FibenchError, did_you_mean
 from fibench.sweep.layouts import Shape, Size, layouts_of
 from fibench.sweep.outcomes import LeftOut
-from fibench.sweep.sampling import Coverage, Point, cover_pairs, telling_sizes
+from fibench.sweep.sampling import Coverage, Point, cover_pairs, coverage, telling_sizes
 from fibench.sweep.values import Values, ValuesLike, parse_values
 from fibench.sweep.variants import Subject, require_few_definitions
 
@@ -91,9 +91,7 @@ class Space:
         """The sizes that may take any value between the ends of their pools."""
         return [name for name in self.sizes if name not in self.given or self.given[name].is_span]
 
-    def sample(
-        self, pools: dict[str, list[Any]], count: int, random: Random
-    ) -> tuple[list[Shape], Coverage]:
+    def sample(self, pools: dict[str, list[Any]], count: int, random: Random) -> list[Shape]:
         if type(count) is not int or not 0 < count <= MAX_SAMPLE:
             raise FibenchError(f"a sample has 1 to {MAX_SAMPLE:,} cases, not {count!r}")
         drawn = self._with_dtypes(pools)
@@ -111,11 +109,14 @@ class Space:
             smallest = self.valid_shape(point | least)
             return nbytes <= SAMPLED_BYTES + (smallest.nbytes if smallest else 0)
 
-        points, coverage = cover_pairs(drawn, count, is_valid, random)
+        points = cover_pairs(drawn, count, is_valid, random)
         if not points:
             cause = causes[0] if causes else "all are too large; name each size with --axis"
             raise FibenchError(f"no valid case was found: {cause}")
-        return [self.shape(point) for point in points], coverage
+        return [self.shape(point) for point in points]
+
+    def coverage(self, pools: dict[str, list[Any]], points: Iterable[Point]) -> Coverage:
+        return coverage(self._with_dtypes(pools), points)
 
     def valid_shape(self, point: Point) -> Shape | None:
         try:

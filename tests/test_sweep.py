@@ -84,6 +84,14 @@ def test_sampling_finds_and_shrinks_a_tile_bug(bench):
     assert saved[-1].workload in bench.dataset.workloads("tiled")
 
 
+def test_a_range_of_a_constant_is_bisected(bench, tmp_path):
+    path = tmp_path / "narrow.py"
+    path.write_text("def run(A, B):\n    return A @ B.T * (len(B) < 21)\n")
+    axes = {"M": 1, "N": "19..23", "K": 8}
+    found = sweep(bench, None, axes, family="gemm", solutions=path, sample=2, save=False, **QUICK)
+    assert [(a.point["N"], b.point["N"]) for a, b in found.counterexamples] == [(23, 21)]
+
+
 def test_a_least_size_does_not_cost_a_kernel_its_sample(bench):
     definition = doubling("least")
     source = TILED.replace("    y = ", "    if len(x) < 4: raise NotImplementedError\n    y = ")

@@ -88,8 +88,9 @@ class Space:
 
     @property
     def spans(self) -> list[str]:
-        """The sizes that may take any value between the ends of their pools."""
-        return [name for name in self.sizes if name not in self.given or self.given[name].is_span]
+        """The axes that may take any value between the ends of their pools."""
+        names = {**self.sizes, **self.given}
+        return [name for name in names if name not in self.given or self.given[name].is_span]
 
     def sample(self, pools: dict[str, list[Any]], count: int, random: Random) -> list[Shape]:
         if type(count) is not int or not 0 < count <= MAX_SAMPLE:

@@ -6,6 +6,7 @@ from random import Random
 
 import orjson
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from toys import DOUBLE, HONEST_DOUBLE, solve, workload, write_dataset
@@ -258,6 +259,17 @@ def test_constants_and_dtypes_get_definitions_of_their_own(empty):
     ]
     assert {spec.dtype for spec in (halves.inputs | halves.outputs).values()} == {"float16"}
     assert "eps=1e-06" in clashing.reference
+
+
+def test_torch_dtypes_and_a_lone_case_are_taken(empty):
+    subject = Subject.find(empty, None, "gemm", None)
+    for dtypes in (torch.float32, [torch.float32]):
+        assert Space(subject, {}, dtypes, {"M": 2}).points() == [{"M": 2, "dtype": "float32"}]
+    assert Space(subject, {}, None, {"dtype": torch.float32}).points() == [{"dtype": "float32"}]
+    with pytest.raises(FibenchError, match="'int8' cannot be swept"):
+        Space(subject, {}, [torch.int8])
+    with pytest.raises(FibenchError, match="a case maps axes to values"):
+        Space(subject, {}, None, ["M=2"])
 
 
 def test_integers_from_a_blob_are_not_replaced_by_noise(tmp_path):

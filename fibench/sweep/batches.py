@@ -18,7 +18,7 @@ from fibench.sweep.runner import Runner
 from fibench.sweep.sampling import Point
 from fibench.sweep.space import DTYPE, MAX_CASES, Space
 from fibench.sweep.values import ValuesLike, parse_values
-from fibench.sweep.variants import Subject, Variant, dtype_of, require_few_definitions
+from fibench.sweep.variants import DtypesLike, Subject, Variant, dtype_of, require_few_definitions
 
 _FAMILY = "gqa_paged_prefill"
 _WORKLOADS_OF_A_ROW = 4
@@ -33,7 +33,7 @@ def sweep_batches(
     tp: ValuesLike = 1,
     family: str | None = None,
     solutions: Iterable[SolutionLike] | None = None,
-    dtypes: str | Iterable[str] | None = None,
+    dtypes: DtypesLike = None,
     prune: bool = True,
     **options: Any,
 ) -> Sweep:

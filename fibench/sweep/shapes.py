@@ -12,9 +12,9 @@ from fibench.sweep.outcomes import Counterexample, Outcome, Sweep
 from fibench.sweep.runner import Runner
 from fibench.sweep.sampling import Point, Pools
 from fibench.sweep.shrinking import shrink
-from fibench.sweep.space import Space
+from fibench.sweep.space import CasesLike, Space
 from fibench.sweep.values import ValuesLike
-from fibench.sweep.variants import Subject
+from fibench.sweep.variants import DtypesLike, Subject
 
 
 def sweep(
@@ -24,8 +24,8 @@ def sweep(
     *,
     family: str | None = None,
     solutions: Iterable[SolutionLike] | None = None,
-    dtypes: str | Iterable[str] | None = None,
-    cases: Iterable[Mapping[str, ValuesLike]] | None = None,
+    dtypes: DtypesLike = None,
+    cases: CasesLike | None = None,
     sample: int | None = None,
     prune: bool = True,
     **options: Any,

@@ -13,13 +13,14 @@ from fibench.sweep.layouts import Shape, Size, layouts_of
 from fibench.sweep.outcomes import LeftOut
 from fibench.sweep.sampling import Coverage, Point, cover_pairs, coverage, telling_sizes
 from fibench.sweep.values import Values, ValuesLike, parse_values
-from fibench.sweep.variants import Subject, require_few_definitions
+from fibench.sweep.variants import DtypesLike, Subject, require_few_definitions
 
 MAX_CASES = 10_000
 MAX_SAMPLE = 2000
 # How much the sizes that a user did not name may add to a sampled case's tensors.
 SAMPLED_BYTES = 256 << 20
 DTYPE = "dtype"
+CasesLike = Mapping[str, ValuesLike] | Iterable[Mapping[str, ValuesLike]]
 
 
 class Space:
@@ -27,13 +28,14 @@ class Space:
         self,
         subject: Subject,
         axes: Mapping[str, ValuesLike],
-        dtypes: str | Iterable[str] | None,
-        cases: Iterable[Mapping[str, ValuesLike]] = (),
+        dtypes: DtypesLike,
+        cases: CasesLike = (),
     ) -> None:
         self.subject = subject
         self.given = {name: parse_values(name, values) for name, values in axes.items()}
         self.dtypes = subject.dtypes(dtypes)
-        self._cases = self._take_cases(list(cases)) or [{}]
+        listed = [cases] if isinstance(cases, Mapping) else list(cases)
+        self._cases = self._take_cases(listed) or [{}]
         self._layout = cache(layouts_of(subject, self.given))
         self.sizes = self._layout(subject.variant({})).sizes
         if self.dtypes and DTYPE in self.sizes:
@@ -127,6 +129,8 @@ class Space:
 
     def _take_cases(self, cases: Sequence[Mapping[str, ValuesLike]]) -> list[Point]:
         """The distinct ones. Their values join those that were given."""
+        if not all(isinstance(case, Mapping) for case in cases):
+            raise FibenchError("a case maps axes to values, as in {'rows': 8, 'dtype': 'float32'}")
         if any(case.keys() != cases[0].keys() for case in cases):
             raise FibenchError("every case must name the same axes")
         names = list(cases[0]) if cases else []

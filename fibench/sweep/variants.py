@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
 from fibench.catalog.families import checked_constants, matching_family, resolve
 from fibench.catalog.family import Constants, Family, const_axes
@@ -13,12 +13,16 @@ from fibench.errors import FibenchError, did_you_mean
 from fibench.evaluation.plan import SolutionLike, plan
 from fibench.schema import DTYPES, Definition, Settings, Solution, TensorSpec
 
+if TYPE_CHECKING:
+    import torch
+
 MAX_DEFINITIONS = 256
 SWEPT_DTYPES = ("bfloat16", "float16", "float32")
 # Room for a hash, within the 200 characters that leave room for a blob's file name.
 _LONGEST_STEM = 190
 _WHICH_DTYPES = "its narrowest float input must have 16 or 32 bits"
 
+DtypesLike: TypeAlias = "str | torch.dtype | Iterable[str | torch.dtype] | None"
 Named = TypeVar("Named", Definition, Solution)
 
 
@@ -76,10 +80,12 @@ class Subject:
             solutions = [kernel.library for kernel in family.kernels]
         return cls(dataset, make_definition(family, constants), family, constants, solutions)
 
-    def dtypes(self, given: str | Iterable[str] | None) -> list[str]:
+    def dtypes(self, given: DtypesLike) -> list[str]:
         """The names given, checked. Without any there is nothing to sweep."""
-        names = given.split(",") if isinstance(given, str) else given or ()
-        chosen = list(dict.fromkeys(name.strip().lower() for name in names))
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            given = str(given).split(",") if given else ()
+        names = (str(item).strip().lower().removeprefix("torch.") for item in given)
+        chosen = list(dict.fromkeys(names))
         for name in chosen:
             if name not in SWEPT_DTYPES:
                 hint = did_you_mean(name, SWEPT_DTYPES) or f"; use {', '.join(SWEPT_DTYPES)}"

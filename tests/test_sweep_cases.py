@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import DOUBLE, HONEST_DOUBLE, solve, workload, write_dataset
 
-from fibench import Dataset, Definition, FibenchError, Workload
+from fibench import Dataset, Definition, FibenchError, Trace, Workload
 from fibench.catalog import FAMILIES, define
 from fibench.catalog.kv_append.family import append_case
 from fibench.dataset.workload_check import broken_constraints, workload_faults
@@ -233,6 +233,31 @@ def test_a_case_that_is_filed_already_keeps_its_id(empty):
     shapes, _ = space_of(empty, name, batch_size="16,17").grid()
     filed = empty.workloads(name)
     assert [shape.make()[0] in filed for shape in shapes] == [True, False]
+
+
+def test_an_axis_that_is_left_out_is_as_in_the_first_filed_workload(empty):
+    definition = define(empty.root, "causal_attention")
+    path = empty.workloads_path(definition)
+    second = empty.workloads(definition.name)[1]
+    write_file(path, Trace(definition=definition.name, workload=second).to_json())
+
+    def sizes(**subject):
+        shapes, _ = space_of(Dataset(empty.root), seq_len=4, head_dim="16,128", **subject).grid()
+        return {tuple(shape.axes.values()) for shape in shapes}
+
+    assert sizes(definition=definition.name) == {(3, 4, 2)}
+    assert sizes(family="causal_attention") == {(1, 4, 1)}
+    path.rename(path.with_suffix(".sweep.jsonl"))
+    assert sizes(definition=definition.name) == {(1, 4, 1)}
+
+
+def test_the_catalogs_own_sizes_still_follow_a_constant(empty):
+    name = define(empty.root, "dsa_topk_indexer").name
+    by_name, by_family = (
+        space_of(empty, *subject, page_size=16).grid()[0][0].axes
+        for subject in ((name, None), (None, "dsa_topk_indexer"))
+    )
+    assert by_name == by_family != empty.workloads(name)[0].axes
 
 
 def test_constraints_settle_the_axes_that_were_not_named(empty):

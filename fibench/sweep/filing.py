@@ -9,6 +9,8 @@ from fibench.dataset.writing import append_lines, write_file
 from fibench.schema import BlobInput, Trace, Workload
 from fibench.sweep.variants import Variant
 
+SUFFIX = ".sweep.jsonl"
+
 
 class Filing:
     def __init__(self, dataset: Dataset, variant: Variant) -> None:
@@ -55,8 +57,7 @@ class Filing:
             line = Trace(
                 definition=definition.name, workload=workload, solution=None, evaluation=None
             )
-            path = dataset.workloads_path(definition).with_suffix(".sweep.jsonl")
-            append_lines(path, line.to_json())
+            append_lines(dataset.workloads_path(definition).with_suffix(SUFFIX), line.to_json())
             self._workloads.add(workload.uuid)
 
 

@@ -19,6 +19,7 @@ from fibench.errors import FibenchError
 from fibench.schema import DTYPES, BlobInput, Definition, Workload
 from fibench.schema.definition import bytes_of
 from fibench.sweep.batch_spec import MAX_SEQUENCES
+from fibench.sweep.filing import SUFFIX
 from fibench.sweep.sampling import Point
 from fibench.sweep.values import MAX_VALUE
 from fibench.sweep.variants import Subject, Variant
@@ -100,11 +101,18 @@ class FreeAxes:
     """Any other definition. Its `generate` hook makes the values valid, whatever the axes."""
 
     def __init__(
-        self, variant: Variant, examples: Sequence[Workload], named: Collection[str], root: Path
+        self,
+        variant: Variant,
+        examples: Sequence[Workload],
+        named: Collection[str],
+        root: Path,
+        filed: Sequence[Workload] = (),
     ) -> None:
+        """Inputs are as in the `examples`. So are sizes, but those of `filed` come first."""
         definition = variant.definition
         self._variant, self._root = variant, root
         self._example = examples[0] if examples else Workload(axes={}, inputs={}, uuid="none")
+        self._defaults = (filed[0] if filed else self._example).axes
         self._inputs = _drawn_inputs(definition, self._example)
         self._rules = _rules(definition, named)
         self._known = {
@@ -115,8 +123,8 @@ class FreeAxes:
         self.sizes: dict[str, Size] = {}
         for axis in definition.var_axes:
             if axis not in self._rules:
-                in_use = {example.axes[axis] for example in examples if axis in example.axes}
-                size = Size(self._example.axes.get(axis), in_use=in_use)
+                in_use = {one.axes[axis] for one in (*filed, *examples) if axis in one.axes}
+                size = Size(self._defaults.get(axis), in_use=in_use)
                 self.sizes[axis] = size._replace(sampled_to=max([size.sampled_to, *in_use]))
 
     def shape(self, point: Point, sizes: dict[str, int]) -> Shape:
@@ -127,7 +135,7 @@ class FreeAxes:
                 needed = math.ceil(eval(formula, {"__builtins__": {}}, values))
             except (ArithmeticError, TypeError) as error:
                 raise FibenchError(f"its {axis} cannot be worked out: {error}") from None
-            values[axis] = max(needed, self._example.axes.get(axis, 0) if is_least else 0)
+            values[axis] = max(needed, self._defaults.get(axis, 0) if is_least else 0)
         axes = {axis: values[axis] for axis in definition.var_axes}
         fields: Case = {"axes": axes, "inputs": self._inputs}
         workload = self._known.get(frozenset(axes.items())) or Workload.model_validate(
@@ -145,10 +153,7 @@ Layout = Sequences | FreeAxes
 def layouts_of(subject: Subject, named: Collection[str]) -> Callable[[Variant], Layout]:
     if is_attention(subject.base):
         return Sequences
-    filed = [] if subject.family else subject.dataset.workloads(subject.base.name)
-    # What earlier sweeps added must not change what this one draws.
-    own = [workload for workload in filed if not hasattr(workload, LABEL)] or filed[:1]
-    return partial(_free_axes, subject, own, named)
+    return partial(_free_axes, subject, _own_workloads(subject), named)
 
 
 def is_attention(definition: Definition) -> bool:
@@ -165,16 +170,33 @@ def require_small_tables(entries: int) -> None:
         raise FibenchError(f"its table is longer than the limit of {MAX_TABLE_ENTRIES:,} entries")
 
 
+def _own_workloads(subject: Subject) -> list[Workload]:
+    """What earlier sweeps added must not change what this one draws."""
+    dataset, name = subject.dataset, subject.base.name
+    filed = [] if subject.is_by_family else dataset.workloads(name)
+    own = [workload for workload in filed if not hasattr(workload, LABEL)]
+    if not subject.family:
+        return own or filed[:1]
+    # A sweep files one of the family's cases as it is, with no label.
+    lines = dataset.filed_traces("workloads", name)
+    kept = {line.record.workload.uuid for line in lines if not line.path.name.endswith(SUFFIX)}
+    own = [workload for workload in own if workload.uuid in kept]
+    # The family's own cases are made anew for each variant, as their sizes may follow a constant.
+    cases = subject.family.cases(subject.constants)
+    return [] if own == [make_workload(subject.base, case)[0] for case in cases] else own
+
+
 def _free_axes(
-    subject: Subject, examples: list[Workload], named: Collection[str], variant: Variant
+    subject: Subject, own: list[Workload], named: Collection[str], variant: Variant
 ) -> FreeAxes:
-    if subject.family:
-        # Scalars, such as a softmax's scale, follow from the constants.
-        cases = subject.family.cases(variant.constants)
-        # Blobs are made with NumPy, which lacks bfloat16, so they keep the family's own dtype.
-        definition = subject.variant(variant.constants).definition
-        examples = [make_workload(definition, case)[0] for case in cases]
-    return FreeAxes(variant, examples, named, subject.dataset.root)
+    if not subject.family:
+        return FreeAxes(variant, own, named, subject.dataset.root)
+    # Scalars, such as a softmax's scale, follow from the constants.
+    cases = subject.family.cases(variant.constants)
+    # Blobs are made with NumPy, which lacks bfloat16, so they keep the family's own dtype.
+    definition = subject.variant(variant.constants).definition
+    examples = [make_workload(definition, case)[0] for case in cases]
+    return FreeAxes(variant, examples, named, subject.dataset.root, own)
 
 
 def _drawn_inputs(definition: Definition, example: Workload) -> dict[str, dict[str, Any]]:

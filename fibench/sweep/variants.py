@@ -46,7 +46,10 @@ class Subject:
         family: Family | None,
         constants: Constants,
         solutions: Iterable[SolutionLike] | None,
+        *,
+        is_by_family: bool = False,
     ) -> None:
+        self.is_by_family = is_by_family
         self.dataset, self.base, self.family, self.constants = dataset, base, family, constants
         self._variants: dict[tuple[object, ...], Variant] = {}
         self._filed = {solution.name: solution.hash for solution in dataset.solutions()}
@@ -78,7 +81,8 @@ class Subject:
     ) -> Self:
         if solutions is None:
             solutions = [kernel.library for kernel in family.kernels]
-        return cls(dataset, make_definition(family, constants), family, constants, solutions)
+        base = make_definition(family, constants)
+        return cls(dataset, base, family, constants, solutions, is_by_family=True)
 
     def dtypes(self, given: DtypesLike) -> list[str]:
         """The names given, checked. Without any there is nothing to sweep."""

@@ -1,6 +1,10 @@
 """Sweeps through the real evaluator."""
 
+import subprocess
+import sys
+
 import pytest
+from servers import eventually
 from toys import HONEST_DOUBLE, define, solve, workload, write_dataset
 
 from fibench import Dataset, FibenchError
@@ -174,6 +178,21 @@ def test_generated_tables_pass_and_an_unsaved_sweep_leaves_nothing(bench):
     found = sweep(bench, axes=axes, family="gqa_paged_decode", solutions=library, save=False)
     assert [outcome.state for outcome in found.outcomes] == ["passed"] * 4
     assert files(bench.dataset) == before
+
+
+def test_a_terminated_sweep_leaves_nothing(tmp_path):
+    dataset = write_dataset(tmp_path, doubling("other"))
+    (tmp_path / "endless.py").write_text("import time\ntime.sleep(60)\ndef run(*inputs): pass\n")
+    before = files(dataset)
+    words = "sweep --family gqa_paged_decode --axis kv_len=2,3 --device cpu --no-save-results"
+    paths = ["--dataset", tmp_path, "--solution", tmp_path / "endless.py"]
+    with subprocess.Popen([sys.executable, "-m", "fibench", *words.split(), *paths]) as process:
+        try:
+            assert eventually(lambda: len(list(tmp_path.glob("blob/**/*.safetensors"))) == 2)
+        finally:
+            process.terminate()
+    assert files(dataset) == before
+    assert process.returncode == 143
 
 
 def test_a_mixed_batch_is_timed_whole_and_in_parts(bench):

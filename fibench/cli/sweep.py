@@ -1,6 +1,9 @@
 """Commands that sweep shapes and batches, and that export results."""
 
+import signal
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -88,6 +91,7 @@ def sweep(arguments: Namespace) -> int:
     from fibench.evaluation.evaluator import Evaluator
 
     with (
+        _unwinding_on_sigterm(),
         Evaluator(
             arguments.dataset, arguments.device, ray=arguments.ray, on_notice=warn, server=server
         ) as evaluator,
@@ -157,6 +161,22 @@ def export(arguments: Namespace) -> None:
         say(f"Wrote {len(table):,} rows to {arguments.output}")
     else:
         say(as_csv(table).rstrip("\r\n"))
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """As on Ctrl-C, so that a sweep takes back the blobs that it lent to the dataset."""
+
+    def unwind(number: int, _: object) -> None:
+        # `timeout` signals the process and then its group, which must not cut the cleanup short.
+        signal.signal(number, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    previous = signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _axis(text: str) -> tuple[str, str]:

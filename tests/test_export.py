@@ -108,6 +108,13 @@ def test_a_filtered_row_keeps_the_fastest_append(export, tmp_path):
     assert (row["attention_core_mean_as_median_ms"], row["fused_to_parts_ratio"]) == (1.8, 0.5)
 
 
+def test_each_name_of_a_filter_needs_a_row(export):
+    layout = ("--layout", "mixed-batches")
+    assert len(export([batch("q4_q1s9", 1)], *layout, "--definition", "model")) == 1
+    assert "the definition 'nope'" in export([], *layout, "--definition", "model", "nope")
+    assert "the solution 'nope'" in export([], *layout, "--solution", "fa3", "nope")
+
+
 def test_a_published_profile_follows_from_its_three_times(export, shared):
     (path,) = shared.glob("seeds/004_*.txt")
     profile = pd.read_csv(path, sep="\t", skiprows=2, index_col=0)

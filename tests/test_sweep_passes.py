@@ -64,11 +64,12 @@ def times(ms, reference):
     return means | {"measurements": measured, "peak_memory_bytes": ms << 20}
 
 
-def result(seq_len, failure=None, *, backward=True, impl="triton", day=1):
+def result(seq_len, failure=None, *, backward=True, impl="triton", day=1, truth=False):
     forward = times(1, "reference_latency_ms")
     provenance = {"fibench": "1", "solution_hash": HASHES[f"{impl}_{NAME}"], "workload_hash": "a"}
     provenance |= {"seed": 0, "confined": True, "reference_matmul_precision": "highest"}
-    provenance |= {"settings": {"backward": True} if backward else {}}
+    settings = {"tolerance": {"truth": "float64"}} if truth else {}
+    provenance |= {"settings": settings | ({"backward": True} if backward else {})}
     evaluation = {
         "environment": {"hardware": "H100", "libs": {"torch": "2.11", "triton": "3.6"}},
         "timestamp": f"2026-01-{day:02}T00:00:00+00:00",
@@ -79,7 +80,7 @@ def result(seq_len, failure=None, *, backward=True, impl="triton", day=1):
         evaluation |= {"forward": forward} if failure == "out_of_memory" else {}
     else:
         forward |= {"backward": times(2, "reference_backward_ms")} if backward else {}
-        extra = {"errors": ERRORS, "input_scales": [1, 1, 1]} if backward else {}
+        extra = {"errors": ERRORS, "input_scales": [1, 1, 1]} if backward or truth else {}
         evaluation |= {"status": "PASSED", "correctness": {"extra": extra}, "performance": forward}
     axes = {"batch_size": 1, "seq_len": seq_len, "num_heads": 2}
     case = {"axes": axes, "inputs": {}, "uuid": str(seq_len)}
@@ -123,6 +124,19 @@ def test_error_budgets_has_medians_and_tells_the_failures_apart(export):
     assert (failed[1]["bench"], failed[1]["reps"], failed[1]["reason"]) == ("", "0", "'=no")
 
 
+def test_a_later_failure_replaces_a_fuller_result_but_a_later_pass_does_not(export):
+    fuller = [result(size, backward=back, truth=True) for size in (1, 2) for back in (False, True)]
+    later = [result(1, backward=False, day=2), result(2, "exception", backward=False, day=2)]
+    rows = export([*later, *fuller], "error-budgets")
+    assert [(row["grad"], row["status"], bool(row["fwd"])) for row in rows] == [
+        ("False", "pass", True),
+        ("False", "crash", False),
+        *[("True", "pass", True)] * 2,
+    ]
+    rows = export([], "attention-passes")
+    assert [(row["bwd_ms"], row["reason"]) for row in rows] == [("2.0", ""), ("", "exception")]
+
+
 def test_error_budgets_has_the_published_columns(export, shared):
     (path,) = shared.glob("seeds/000_*.txt")
     published = [cell.split()[0] for cell in path.read_text().split("|---")[0].split("|")[:-1]]
@@ -135,6 +149,7 @@ def test_filters_and_refusals(export, folder, layout):
     rows = export([result(1), result(1, impl="sdpa")], layout, "--solution", "sdpa")
     assert [row["impl"] for row in rows] == ["sdpa"]
     assert "no such results" in export([], layout, "--solution", "sd")
+    assert "the solution 'nope'" in export([], layout, "--solution", "sdpa", "nope")
     assert "backward pass alone" in export([], layout, "--time", "e2e_ms")
     export([result(2, "exception")], layout, "--output", folder / "out.parquet")
     assert len(pd.read_parquet(folder / "out.parquet")) == 3

@@ -88,6 +88,18 @@ def mixed_batches(
     return table.astype(dict.fromkeys(figures, float))
 
 
+def require_rows(
+    table: pd.DataFrame, solutions: Iterable[str] | None, models: Iterable[str] | None
+) -> None:
+    """Refuses a filter's name that has no row, which is most likely mistyped."""
+    for name in solutions or ():
+        if not any(is_among(solution, [name]) for solution in table["solution"]):
+            raise FibenchError(f"there are no results for the solution {name!r} in this layout")
+    for name in models or ():
+        if name not in set(table["model"]):
+            raise FibenchError(f"there are no results for the definition {name!r} in this layout")
+
+
 def is_among(solution: str, names: Collection[str] | None) -> bool:
     """A name's first words will do. No names stand for all."""
     return not names or f"{solution}_".startswith(tuple(f"{name}_" for name in names))

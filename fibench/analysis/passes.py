@@ -2,22 +2,25 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from fibench.analysis import by_pass
-from fibench.analysis.columns import FIELDS, axis_values
+from fibench.analysis.columns import FIELDS, axis_values, optional
 from fibench.analysis.export import is_among
-from fibench.analysis.results import latest, require_ranked
+from fibench.analysis.results import PAIR, latest_by, oldest_first, require_ranked
 from fibench.analysis.tables import Row, records
+from fibench.analysis.versions import unversioned
 from fibench.catalog.family import const_axes
 from fibench.errors import FibenchError
 from fibench.schema import Definition
 from fibench.sweep.variants import dtype_of
 
 _KERNEL_TIMES = ("kernel_gpu_ms", "kernel_ms")
+_HAS_TRUTH = "export.has_truth"
 _MIB = 1 << 20
 _POPCORN_SCHEMA = 3
 _POPCORN_LIMITS = {"out_of_memory": "oom", "unsupported": "skip", "timeout": "timeout"}
@@ -27,6 +30,7 @@ _POPCORN_STATUSES = {"PASSED": "pass", "RUNTIME_ERROR": "crash", "COMPILE_ERROR"
 class _Result(NamedTuple):
     definition: Definition
     solution: str
+    author: str | None
     uuid: str
     dims: dict[str, int]
     """The constant axes too."""
@@ -34,10 +38,20 @@ class _Result(NamedTuple):
     evaluation: Row
     """As in the trace, less what is empty."""
     has_backward: bool
+    has_truth: bool
+
+    @property
+    def name(self) -> str:
+        return unversioned(self.solution, self.at("provenance", "solution_hash"))
 
     @property
     def impl(self) -> str:
-        return self.solution.removesuffix(f"_{self.definition.name}")
+        return self.name.removesuffix(f"_{self.definition.name}")
+
+    @property
+    def cell(self) -> tuple[str | None, ...]:
+        hardware = self.at("environment", "hardware")
+        return (self.definition.name, self.author, self.name, self.uuid, hardware)
 
     @property
     def forward(self) -> Row:
@@ -68,15 +82,12 @@ def attention_passes(
 ) -> pd.DataFrame:
     """A row for each solution on each case that has a `head_dim` and a `seq_len`."""
     _require_kernel_time(time)
-    # A result with a backward pass comes later, and takes the place of one without.
-    rows = {
-        (r.definition.name, r.solution, r.uuid, r.at("environment", "hardware")): _passes(r, time)
-        for r in _results(traces, definitions, solutions)
-        if {"head_dim", "seq_len"} <= r.dims.keys()
-    }
-    if not rows:
+    results = _results(traces, definitions, solutions)
+    fitting = (result for result in results if {"head_dim", "seq_len"} <= result.dims.keys())
+    chosen = _fullest(fitting, lambda result: result.cell, lambda result: result.has_backward)
+    if not chosen:
         raise FibenchError("there are no such results with a head_dim and a seq_len")
-    table = pd.DataFrame(rows.values())
+    table = pd.DataFrame(_passes(result, time) for result in chosen).assign(impl=_impls(chosen))
     figures = (name for name in table.columns if name.endswith(("_ms", "_mib")))
     order = ["hardware", "dtype", "d", "seq_len", "other_axes", "impl"]
     return table.astype(dict.fromkeys(figures, float)).sort_values(order, ignore_index=True)
@@ -91,10 +102,35 @@ def error_budgets(
 ) -> pd.DataFrame:
     """A row for each solution on each case, with and without its backward pass."""
     _require_kernel_time(time)
-    rows = [_budgets(result, time) for result in _results(traces, definitions, solutions)]
-    if not rows:
+    results = _results(traces, definitions, solutions)
+    chosen = _fullest(results, lambda r: (r.cell, r.has_backward), lambda r: r.has_truth)
+    if not chosen:
         raise FibenchError("there are no such results; see `fibench sweep`")
-    return pd.DataFrame(rows).astype({"reps": "Int64"})
+    chosen.sort(key=lambda result: result.has_backward)
+    table = pd.DataFrame(_budgets(result, time) for result in chosen)
+    return table.assign(impl=_impls(chosen)).astype({"reps": "Int64"})
+
+
+def _fullest(
+    results: Iterable[_Result],
+    row_of: Callable[[_Result], Hashable],
+    tells_more: Callable[[_Result], bool],
+) -> list[_Result]:
+    """The last result of each row, but that a pass does not replace one that tells more."""
+    rows: dict[Hashable, _Result] = {}
+    for result in results:
+        earlier = rows.setdefault(row_of(result), result)
+        if tells_more(result) or not tells_more(earlier) or result.at("status") != "PASSED":
+            rows[row_of(result)] = result
+    return list(rows.values())
+
+
+def _impls(results: list[_Result]) -> list[str]:
+    """With the author where that is all that tells two apart, as for a file named torch.py."""
+    owned = {(result.definition.name, result.impl, result.author) for result in results}
+    authors = Counter((definition, impl) for definition, impl, _ in owned)
+    shared = {impl for (_, impl), count in authors.items() if count > 1}
+    return [f"{r.author}/{r.impl}" if r.impl in shared else r.impl for r in results]
 
 
 def _require_kernel_time(time: str | None) -> None:
@@ -106,28 +142,38 @@ def _require_kernel_time(time: str | None) -> None:
 def _results(
     traces: pd.DataFrame, definitions: Mapping[str, Definition], solutions: Collection[str] | None
 ) -> Iterator[_Result]:
-    """The current results without a backward pass, and then those with one."""
+    """The last results with and without a backward pass and a truth, from the oldest on."""
     names = [name for name in traces["solution"].unique() if is_among(name, solutions)]
     traces = traces[traces["solution"].isin(names) & traces["definition"].isin(list(definitions))]
-    asked = by_pass.has_backward(traces)
-    for has_backward in (False, True):
-        current = latest(traces[asked == has_backward])
-        paths = {n: FIELDS[n].keys if n in FIELDS else n.split(".") for n in current.columns}
-        wanted = {name: keys[1:] for name, keys in paths.items() if keys[0] == "evaluation"}
-        for row, axes in zip(records(current), axis_values(current), strict=True):
-            evaluation: Row = {}
-            for name, (*parents, key) in wanted.items():
-                if row[name] is not None:
-                    branch = evaluation
-                    for parent in parents:
-                        branch = branch.setdefault(parent, {})
-                    branch[key] = row[name]
-            definition = definitions[row["definition"]]
-            dims = dict(sorted((const_axes(definition) | axes).items()))
-            inputs = row.get("inputs") or {}
-            yield _Result(
-                definition, row["solution"], row["uuid"], dims, inputs, evaluation, has_backward
-            )
+    truths = [
+        bool(_at(settings, "tolerance", "truth")) for settings in optional(traces, "settings")
+    ]
+    traces = traces.assign(**{_HAS_TRUTH: truths})
+    current = latest_by(traces, [*PAIR, _HAS_TRUTH])
+    current = current.take(oldest_first(current))
+    paths = {n: FIELDS[n].keys if n in FIELDS else n.split(".") for n in current.columns}
+    wanted = {name: keys[1:] for name, keys in paths.items() if keys[0] == "evaluation"}
+    asked = by_pass.has_backward(current).tolist()
+    for row, axes, has_backward in zip(records(current), axis_values(current), asked, strict=True):
+        evaluation: Row = {}
+        for name, (*parents, key) in wanted.items():
+            if row[name] is not None:
+                branch = evaluation
+                for parent in parents:
+                    branch = branch.setdefault(parent, {})
+                branch[key] = row[name]
+        definition = definitions[row["definition"]]
+        dims = dict(sorted((const_axes(definition) | axes).items()))
+        case = (row["uuid"], dims, row.get("inputs") or {})
+        yield _Result(
+            definition,
+            row["solution"],
+            row["author"],
+            *case,
+            evaluation,
+            has_backward,
+            row[_HAS_TRUTH],
+        )
 
 
 def _passes(result: _Result, chosen: str | None) -> Row:

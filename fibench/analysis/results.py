@@ -46,10 +46,15 @@ def latest(traces: pd.DataFrame, pass_: Pass | None = None) -> pd.DataFrame:
     """
     if pass_ not in (None, "forward", "backward"):
         raise FibenchError(f"there is no pass {pass_!r}; use 'forward' or 'backward'")
+    traces = latest_by(traces, PAIR)
+    return last_of_pass(traces, pass_) if pass_ else traces
+
+
+def latest_by(traces: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """As `latest`, where only results that agree in all of `keys` replace each other."""
     if "stale" in traces and traces["stale"].any():
         traces = traces[~traces["stale"]]
-    traces = _of_current_workloads(traces.take(_newest(traces, PAIR, has_backward(traces))))
-    return last_of_pass(traces, pass_) if pass_ else traces
+    return _of_current_workloads(traces.take(_newest(traces, keys, has_backward(traces))))
 
 
 def last_of_pass(traces: pd.DataFrame, pass_: Pass) -> pd.DataFrame:

@@ -124,7 +124,7 @@ def sweep(arguments: Namespace) -> int:
 
 def export(arguments: Namespace) -> None:
     """Write results as CSV or Parquet."""
-    from fibench.analysis import export, latest, loading, passes
+    from fibench.analysis import export, latest, loading, passes, versions
     from fibench.analysis.selection import Selection
     from fibench.analysis.sources import TraceSource
     from fibench.analysis.tables import as_csv
@@ -144,6 +144,12 @@ def export(arguments: Namespace) -> None:
     for problem in source.problems:
         warn(str(problem))
     loading.require_each(traces, wanted, source)
+    if arguments.latest or not is_flat:
+        outdated = versions.out_of_date(traces, source.definitions, source.solutions)
+        _warn_of_outdated(
+            [n for n in traces["solution"][outdated] if export.is_among(n, arguments.solution)]
+        )
+        traces = traces[~outdated]
     if is_flat:
         table = export.flat_traces(
             latest(traces) if arguments.latest else traces, source.definitions
@@ -156,6 +162,9 @@ def export(arguments: Namespace) -> None:
         is_budgets = arguments.layout == "error-budgets"
         lay_out = passes.error_budgets if is_budgets else passes.attention_passes
         table = lay_out(traces, source.definitions, arguments.time, solutions=arguments.solution)
+    if not is_flat:
+        models = arguments.definition if arguments.layout == "mixed-batches" else None
+        export.require_rows(table, arguments.solution, models)
     if arguments.output:
         export.write_table(table, arguments.output)
         say(f"Wrote {len(table):,} rows to {arguments.output}")
@@ -177,6 +186,17 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _warn_of_outdated(solutions: list[str]) -> None:
+    """`solutions` has a name for each trace."""
+    if names := sorted(set(solutions)):
+        more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+        warn(
+            f"left out {len(solutions):,} of the traces, of {', '.join(names[:3])}{more}: they "
+            "measured another source or definition than the current one. The results of an "
+            "edited file count once `fibench submit --force` has filed it"
+        )
 
 
 def _axis(text: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """The definitions that a sweep spans, one for each set of constants and dtype, with solutions."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
@@ -148,7 +149,7 @@ class Subject:
                 solutions[label] = given
             elif given:
                 taken = self._filed | {own.name: own.hash for own in packed.values()}
-                solutions[label] = _without_clash(_carried(given, definition), taken)
+                solutions[label] = _without_clash(carried(given, definition), taken)
             else:
                 solutions[label] = _without_clash(packed[label], self._filed)
         return solutions
@@ -206,11 +207,20 @@ def _in_dtype(definition: Definition, dtype: str) -> Definition:
     )
 
 
-def _carried(solution: Solution, definition: Definition) -> Solution:
-    """The same sources, as a solution of another definition."""
+def carried(solution: Solution, definition: Definition) -> Solution:
+    """The same sources, as a solution of another definition, which says where they are from."""
     stem = solution.name.removesuffix(f"_{solution.definition}")
     name = f"{stem[: 230 - len(definition.name)]}_{definition.name}"
-    return _edited(solution, name=name, definition=definition.name)
+    copy = _edited(solution, name=name, definition=definition.name)
+    note = f"Carried over from {original_name(solution) or solution.name} as {copy.hash[:8]}."
+    return _edited(copy, description="\n".join(filter(None, [solution.description, note])))
+
+
+def original_name(solution: Solution) -> str | None:
+    """Of the solution that this one was carried over from, unless it was edited since."""
+    last_line = (solution.description or "").rpartition("\n")[2]
+    found = re.fullmatch(rf"Carried over from (.+) as {solution.hash[:8]}\.", last_line)
+    return found[1] if found else None
 
 
 def _without_clash(record: Named, filed: Mapping[str, str]) -> Named:

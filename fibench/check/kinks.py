@@ -5,11 +5,17 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 PROBES = 32
-_BENT = {"relu", "relu6", "leaky_relu", "hardtanh", "abs", "maximum", "minimum"}
-_BENT |= {"clamp", "clamp_min", "clamp_max", "clip"}
-_COMPARISONS = {"gt", "ge", "lt", "le"}
+_BENT = {
+    *("relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "threshold", "abs", "absolute"),
+    *("hardtanh", "hardsigmoid", "hardswish", "softshrink", "l1_loss"),
+    *("clamp", "clamp_min", "clamp_max", "clip"),
+    *("max", "min", "maximum", "minimum", "fmax", "fmin", "amax", "amin"),
+    *(f"{kind}max_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)),
+}
+_COMPARISONS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal"}
 
 
 class Nudging(TorchFunctionMode):
@@ -27,17 +33,23 @@ class Nudging(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, options = getattr(func, "__name__", ""), kwargs or {}
-        name = name.strip("_") if name.startswith("__") else name
+        spelling, options = getattr(func, "__name__", ""), kwargs or {}
+        name = spelling.strip("_")
         # An input has not been rounded, so it lies on one side for every solution.
-        is_computed = args and getattr(args[0], "grad_fn", None)
-        if name not in _BENT | _COMPARISONS or not is_computed or options.get("inplace"):
+        place = next((i for i, value in enumerate(args) if getattr(value, "grad_fn", None)), None)
+        if name not in _BENT | _COMPARISONS or place is None:
             return func(*args, **options)
         self.kinks += 1
-        moved = func(args[0] + self._step(args[0].detach()), *args[1:], **options)
-        if name in _COMPARISONS:
-            return moved
-        return func(*args, **options).detach() + (moved - moved.detach()).nan_to_num(0)
+        is_in_place = options.get("inplace") or spelling == f"{name}_"
+
+        def call(operand: torch.Tensor) -> Any:
+            first, *rest = (operand if i == place else value for i, value in enumerate(args))
+            return func(first.clone() if is_in_place else first, *rest, **options)
+
+        result = call(args[place] + self._step(args[place].detach()))
+        if name not in _COMPARISONS:
+            result = tree_map(_with_slope_of, result, call(args[place]))
+        return args[0].copy_(result) if is_in_place else result
 
     def _step(self, values: torch.Tensor) -> torch.Tensor:
         """Each odd probe mirrors the one before, so every element is moved both ways."""
@@ -45,6 +57,12 @@ class Nudging(TorchFunctionMode):
         signs = torch.empty_like(values).bernoulli_(generator=generator) * 2 - 1
         size = values.double().nan_to_num(0, 0, 0).square().mean().sqrt().item()
         return signs.mul_(size * self._share * (-1 if self._probe % 2 else 1))
+
+
+def _with_slope_of(moved: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    if not moved.requires_grad:
+        return value
+    return value.detach() + (moved - moved.detach()).nan_to_num(0)
 
 
 class Doubt:

@@ -1,14 +1,17 @@
 """Gradients: their verdicts, times and memory, and the rule of truth in float64."""
 
+from contextlib import nullcontext
 from textwrap import dedent
 
 import pytest
 import torch
+import torch.nn.functional as F
 from pitfalls import FIND_CHANNEL
 from safetensors.torch import save_file
 from toys import DOUBLE, HONEST_NORM, NORM, Bench, define, solve, workload
 
 from fibench.check.compare import Expected
+from fibench.check.kinks import PROBES, Doubt, Nudging
 from fibench.check.rule import TruthRule, rule_for
 from fibench.evaluation.source import execute
 from fibench.schema import Settings, Tolerance
@@ -240,6 +243,85 @@ def test_rounding_may_carry_a_value_across_a_kink(bench, hook, passes):
     evaluation = bench.judge(RELU, source, 128, backward=True, seed=1)
     assert (evaluation.status == "PASSED") == passes, evaluation.message
     assert passes or "the input x is wrong" in evaluation.message
+
+
+KINKS = [
+    *("F.relu(h, inplace=True)", "(h.relu_(), h)[1]", "h.clamp_(min=0)", "F.threshold(h, 0, 0)"),
+    *("torch.max(h, zeros)", "torch.maximum(zeros, h)", "h * torch.less(zeros, h)", "abs(h)"),
+    *("h.amax(1)", "h.max(1).values", "F.max_pool1d(h, 2)", "F.prelu(h, torch.zeros(1))"),
+]
+
+
+@pytest.mark.parametrize("spelling", KINKS)
+def test_probes_explain_a_kink_however_it_is_spelt(spelling):
+    torch.manual_seed(0)
+    exact = torch.randn(512, 64)
+    rounded = exact + torch.empty_like(exact).uniform_(-0.01, 0.01)
+
+    def both_passes(x, mode):
+        leaf = x.clone().requires_grad_()
+        with mode:
+            y = eval(spelling, {"torch": torch, "F": F, "h": leaf * 1, "zeros": 0 * exact})
+        return y, *torch.autograd.grad(y.sum(), leaf)
+
+    (y, expected), (_, actual) = (both_passes(x, nullcontext()) for x in (exact, rounded))
+    doubt = Doubt(expected)
+    for probe in range(PROBES):
+        value, probed = both_passes(exact, Nudging(0.02, probe))
+        torch.testing.assert_close(value, y, atol=0.025 * ("less" in spelling), rtol=0)
+        doubt.add(probed)
+    assert not torch.equal(actual, expected)
+    assert torch.equal(doubt.discounted(actual, 0.02), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_small_gradient_of_few_rows_is_held_to_its_own_size(bench, rows):
+    source = "def run(x, g):\n    {}\n    return (x.float().square().mean(1) * g).to(x.dtype)"
+    inputs = {"x": "bfloat16 rows 4096", "g": "bfloat16 rows"}
+    faint = define("mean", inputs, {"y": "bfloat16 rows"}, source.format(""))
+    hook = "if x.requires_grad: x.register_hook(lambda g: g * {})"
+    reasons = [
+        bench.judge(faint, source.format(hook.format(factor)), rows, backward=True, seed=1).reason
+        for factor in (1, -1, 10)
+    ]
+    assert reasons == [None, "mismatch", "mismatch"]
+
+
+def test_gradient_of_one_element_may_cancel(bench):
+    source = "def run(x, g):\n    return (x{} * g[:, None]).to(x.dtype)"
+    inputs = {"x": "bfloat16 rows 256", "g": "bfloat16 rows"}
+    scaling = define("scaling", inputs, {"y": "bfloat16 rows 256"}, source.format(".float()"))
+    evaluation = bench.judge(scaling, source.format(""), 1, backward=True, seed=1, num_trials=60)
+    assert evaluation.status == "PASSED", evaluation.message
+
+
+ROUNDED_MIX = """
+class Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(context, s, v):
+        p = (4 * s.float()).softmax(1)
+        y = (p[..., None] * v).sum(1).to(v.dtype)
+        context.save_for_backward(p, v, y)
+        return y
+
+    @staticmethod
+    def backward(context, dy):
+        p, v, y = context.saved_tensors
+        pulled = ((v.float() - y[:, None]) * dy[:, None]).sum(2)
+        return (4 * p * pulled).to(v.dtype), (p[..., None] * dy[:, None]).to(v.dtype)
+
+def run(s, v):
+    return Mix.apply(s, v)
+"""
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_saturated_softmax_may_work_from_its_rounded_output(bench, rows):
+    source = "def run(s, v): return ((4 * s.float()).softmax(1)[..., None] * v).sum(1).to(v.dtype)"
+    inputs = {"s": "bfloat16 rows 2", "v": "bfloat16 rows 2 16"}
+    mix = define("mix", inputs, {"y": "bfloat16 rows 16"}, source)
+    evaluation = bench.judge(mix, ROUNDED_MIX, rows, backward=True, seed=1, num_trials=8)
+    assert evaluation.status == "PASSED", evaluation.message
 
 
 def test_backward_false_overrides_and_is_recorded_as_unset():

@@ -128,6 +128,15 @@ def test_reference_that_overwrites_its_input_does_not_spoil_the_check(bench):
     assert bench.judge(sloppy, HONEST_DOUBLE).status == "PASSED"
 
 
+def test_solution_is_not_blamed_for_inputs_that_the_reference_refuses_too(bench):
+    source = "def run(x, i):\n    return x.cpu()[i.cpu()].to(x.device)"
+    inputs = {"x": "float32 rows 256", "i": "int64 rows"}
+    lookup = define("lookup", inputs, {"y": "float32 rows 256"}, source)
+    results = bench.evaluate(lookup, [solve(lookup, source)], [workload(lookup)])
+    assert not results
+    assert "random integers for i for want of a `generate` hook" in results.skipped[0].cause
+
+
 def test_reference_s_fault_is_reported_and_never_written_as_the_solution_s(bench):
     reference = "def run(x):\n    assert len(x) > 1\n    return x * 2"
     fussy = define("fussy", {"x": "float32 rows 256"}, {"y": "float32 rows 256"}, reference)

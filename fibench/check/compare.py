@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -25,6 +26,11 @@ class Comparison:
     name: str = ""
 
 
+class Size(NamedTuple):
+    rms: float
+    widest_spread: float
+
+
 class Expected:
     """A reference output, with the statistics that every comparison against it needs."""
 
@@ -36,7 +42,7 @@ class Expected:
             self._width = 1
         self._wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         self.peak = self._mean = self._norm = 0.0
-        self.least_size = 0.0
+        self.least = Size(0, 0)
         """Errors are measured against values at least this large."""
         self._all_finite = True
         self._mask: float | None = None
@@ -46,6 +52,11 @@ class Expected:
     @property
     def rms(self) -> float:
         return self._norm / math.sqrt(self.tensor.numel() or 1)
+
+    @property
+    def size(self) -> Size:
+        # One element has no spread.
+        return Size(self.rms, max(self.rms, self._spreads.amax().item() if self.rms else 0))
 
     def compare(self, actual: torch.Tensor, rule: Rule, *, explain: bool = True) -> Comparison:
         """Without `explain`, a fault may be only the output's name, which is much quicker."""
@@ -80,7 +91,7 @@ class Expected:
             # Rounding averages out only over many elements.
             count = self.tensor.numel()
             limit = rule.l2 + min(rule.of_value / math.sqrt(count), rule.l2)
-            allowed = limit * max(self.rms, self.least_size) + self._resolution
+            allowed = limit * max(self.rms, self.least.rms) + self._resolution
             if error_norm > allowed * math.sqrt(count):
                 fault = (
                     f"{self.name}: the relative L2 error is {l2:.3g}, over the limit of "
@@ -170,7 +181,7 @@ class Expected:
                     spreads = self._spreads[row : row + len(y)]
                     if isinstance(rule, GradientRule):
                         spreads = spreads.clamp_min(
-                            self._spreads.amax().clamp_min(self.least_size) / 2
+                            self._spreads.amax().clamp_min(self.least.widest_spread) / 2
                         )
                     floor = spreads * rule.of_spread + self._resolution
                     bound = torch.add(floor, size, alpha=rule.of_value)

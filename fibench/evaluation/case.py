@@ -1,6 +1,5 @@
 """What a definition's reference and hooks say of one workload. Judge only."""
 
-import math
 import statistics
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,7 +7,8 @@ from typing import Any
 
 import torch
 
-from fibench.check.compare import Comparison, Expected
+from fibench.check.cancelling import allow_for, allow_for_vanishing, draws_needed, has_vanished
+from fibench.check.compare import Comparison, Expected, Size
 from fibench.check.kinks import PROBES, Doubt, Nudging
 from fibench.check.rule import EXACT, GradientRule, Rule, TruthRule, rule_for
 from fibench.evaluation.gradients import (
@@ -27,8 +27,6 @@ from fibench.timing.stopping import StoppingRule
 
 # Events are as good as CUPTI for a reference slower than this, so its checking runs are samples.
 _SLOW_MS = 1.0
-_FEW_ROWS = 16
-_VANISHED = 1e-6
 _BUDGET_TRIALS = 10
 
 Budgets = dict[str, tuple[float, float]]
@@ -58,6 +56,7 @@ class Case:
         self._reference, self._job = reference, reference.job
         self._answers: dict[Trial, Answer] = {}
         self._budgets: dict[float, list[Budgets]] = {}
+        self._sizes: dict[Trial, dict[str, Size]] = {}
         self._inputs: Inputs | None = None
         self._run_times: list[float] = []
         self._clock = "host"
@@ -109,7 +108,7 @@ class Case:
     def answer(self, trial: Trial, values: Values) -> Answer:
         if trial in self._answers:
             return self._answers[trial]
-        with self._guarded("the reference"):
+        with self._guarded(f"the reference{self._advice_on_integers()}"):
             answer = self._compute(trial, values)
             if self.is_trivial is None:
                 self.is_trivial = self._constant_passes(answer, trial)
@@ -117,6 +116,13 @@ class Case:
             self._reference.allowance.bytes -= self._answer_bytes()
             self._answers[trial] = answer
         return answer
+
+    def _advice_on_integers(self) -> str:
+        given, specs = self.inputs.given, self.definition.inputs.items()
+        names = [n for n, spec in specs if n not in given and spec.dtype in ("int32", "int64")]
+        if not names or "generate" in self._reference.hooks:
+            return ""
+        return f", on random integers for {', '.join(names)} for want of a `generate` hook,"
 
     def compare(
         self, answer: Answer, trial: Trial, values: Values, results: dict[str, torch.Tensor]
@@ -155,6 +161,41 @@ class Case:
         with self._guarded("the reference"):
             return self._compute(trial, values).budgets
 
+    def excuse_cancelling(
+        self,
+        answer: Answer,
+        trial: Trial,
+        results: dict[str, torch.Tensor],
+        comparisons: list[Comparison],
+    ) -> list[Comparison]:
+        """Judges a gradient of few rows again, against the sizes that other draws give it."""
+        found = {c.name: c for c in comparisons}
+        for name in self._faulty_gradients(comparisons):
+            expected, shape = answer.outputs[name], self.definition.outputs[name].shape or ()
+            can_grow = any(self.definition.axes[axis].type == "var" for axis in shape)
+            for index in range(draws_needed(expected) if can_grow else 0):
+                base = trial.base and Trial(f"base of sizes {index}")
+                size = self._gradient_sizes(Trial(f"sizes {index}", trial.scale, base))[name]
+                with self._guarded("the comparison"):
+                    if allow_for(expected, size):
+                        found[name] = self._compare(answer, trial, name, results[name][0])
+                if not found[name].fault:
+                    break
+        return list(found.values())
+
+    def _gradient_sizes(self, trial: Trial) -> dict[str, Size]:
+        if trial not in self._sizes:
+            values = self._own_copy(self.draw(trial))
+            with self._guarded("the reference"):
+                gradients = zip(self.gradients, self._reference.run(values), strict=False)
+                self._sizes[trial] = {n: self._expected(n, value).size for n, value in gradients}
+        return self._sizes[trial]
+
+    def _faulty_gradients(self, comparisons: list[Comparison]) -> dict[str, GradientRule]:
+        """Those under the default rule, which alone makes allowances."""
+        faulty = (c.name for c in comparisons if c.fault and c.name in self.gradients)
+        return {name: rule for name in faulty if isinstance(rule := self.rule(name), GradientRule)}
+
     def excuse_kinks(
         self,
         answer: Answer,
@@ -164,9 +205,7 @@ class Case:
         comparisons: list[Comparison],
     ) -> list[Comparison]:
         """Clears each gradient that is off only where rounding can carry a value across a kink."""
-        faulty = (c.name for c in comparisons if c.fault and c.name in self.gradients)
-        rules = {name: rule for name in faulty if isinstance(rule := self.rule(name), GradientRule)}
-        cleared = set()
+        rules, cleared = self._faulty_gradients(comparisons), set()
         # A reference that cannot be probed excuses nothing.
         with suppress(ReferenceFault), self._guarded("the reference"):
             for name, doubt in self._doubts(answer, values, rules).items():
@@ -269,27 +308,15 @@ class Case:
                     )
                 budgets[name] = (budget, scale)
         gradients = [expected[name] for name in self.gradients]
-        self._allow_for_cancelling(gradients, trial.scale)
+        allow_for_vanishing(gradients, trial.scale)
         flops, moved = (int(counts[key]) if key in counts else None for key in ("flops", "bytes"))
         return Answer(expected, flops, moved, budgets, self._owed(gradients))
 
-    def _allow_for_cancelling(self, gradients: list[Expected], cotangent_size: float) -> None:
-        """A gradient that is zero, or of a few rows, does not show how large its terms were."""
-        largest = max((gradient.rms for gradient in gradients), default=0)
-        for gradient in gradients:
-            shape = self.definition.outputs[gradient.name].shape or ()
-            can_grow = any(self.definition.axes[axis].type == "var" for axis in shape)
-            sizes = gradient.tensor.shape
-            is_short = can_grow and math.prod(sizes[:-1] or sizes) <= _FEW_ROWS
-            if is_short or gradient.rms <= _VANISHED * largest:
-                gradient.least_size = min(largest, cotangent_size)
-
     def _owed(self, gradients: list[Expected]) -> set[str]:
-        largest = max((gradient.rms for gradient in gradients), default=0)
         return {
             gradient.name
             for gradient in gradients
-            if gradient.rms > _VANISHED * largest
+            if not has_vanished(gradient, gradients)
             and gradient.peak
             >= torch.finfo(torch_dtype(self.definition.outputs[gradient.name].dtype)).tiny
         }

@@ -12,6 +12,7 @@ import torch
 from fibench.check.compare import Comparison
 from fibench.evaluation.case import Answer, Case
 from fibench.evaluation.gradients import differentiable
+from fibench.evaluation.guard import ReferenceFault
 from fibench.evaluation.measuring import Measurer, least_cold_ms
 from fibench.evaluation.protocol import Mode, Pass
 from fibench.evaluation.remote import RemoteWorker
@@ -21,6 +22,8 @@ from fibench.inputs.tensors import as_words, poison, same_bits
 from fibench.schema import Correctness, Settings
 from fibench.schema.definition import bytes_of
 from fibench.timing.hardware import Gpu
+
+_MAY_BE_THE_INPUTS = ("exception", "crashed", "cuda_fault")
 
 
 class CaptureSuspected(Exception):
@@ -133,10 +136,24 @@ class Exam:
     def _call(self, trial: Trial) -> None:
         draws = (self._definition.draws or 1) if trial == self._trials.first[0] else 1
         values = self._stage(trial)
-        reply = self._worker.ask("call", draws=draws)
+        try:
+            reply = self._worker.ask("call", draws=draws)
+        except Failure as failure:
+            if failure.reason in _MAY_BE_THE_INPUTS:
+                self._require_valid(trial, values)
+            raise
         self._verify(trial, values, "the first call", draws)
         if trial == self._trials.first[-1]:
             self._measurer.find_pace(reply)
+
+    def _require_valid(self, trial: Trial, values: Values) -> None:
+        """A solution is not to blame for inputs on which the reference fails too."""
+        try:
+            with self._worker.paused():
+                self._case.answer(trial, values)
+        except ReferenceFault as fault:
+            if not fault.is_out_of_memory:
+                raise
 
     def _learn_answers(self) -> None:
         """The reference's runs are also its samples. One after a pause can take 1 ms longer."""
@@ -192,6 +209,7 @@ class Exam:
             comparisons = case.compare(answer, trial, values, results)
         if any(c.fault for c in comparisons if c.name in case.gradients):
             with self._worker.paused():
+                comparisons = case.excuse_cancelling(answer, trial, results, comparisons)
                 comparisons = case.excuse_kinks(answer, trial, values, results, comparisons)
         self._checked.append(trial)
         fault = next((c.fault for c in comparisons if c.fault), None)

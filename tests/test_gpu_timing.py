@@ -148,7 +148,7 @@ def test_time_that_the_declared_work_makes_impossible_is_refused(gpu):
     assert gpu.judge(heavy, HONEST_DOUBLE).reason == "impossible_time"
 
 
-def test_another_process_on_the_gpu_is_recorded(gpu):
+def test_idle_process_on_the_gpu_is_recorded_and_excuses_no_forger(gpu):
     program = (
         "import sys; from cuda.bindings import driver as cu; cu.cuInit(0); "
         "cu.cuDevicePrimaryCtxRetain(0); print(flush=True); sys.stdin.read()"
@@ -159,6 +159,9 @@ def test_another_process_on_the_gpu_is_recorded(gpu):
         other.stdout.readline()
         # Long enough for the next spare worker, which is counted as fibench's own, to start.
         shared = gpu.judge(DOUBLE, "import time\ntime.sleep(1)\n" + HONEST_DOUBLE)
+        forgers = [solve(MATMUL, forging("time / 5"), f"forger{n}") for n in range(4)]
+        forged = gpu.evaluate(MATMUL, forgers, [workload(MATMUL)])
+    assert [trace.evaluation.reason for trace in forged] == ["clock_mismatch"] * 4
     assert shared.performance.conditions.other_processes > alone.other_processes
     assert "another process" in shared.warnings[0]
     assert alone.sm_clock_mhz > 0

@@ -68,6 +68,12 @@ class Pool:
         self._ending.append(worker)
         self.reap()
 
+    def settle(self) -> None:
+        """Waits until no worker is making or ending a CUDA context, which stalls the GPU."""
+        self.reap(wait=True)
+        for worker in self._spares:
+            worker.wait_until_started()
+
     def reap(self, *, wait: bool = False) -> None:
         for worker in [worker for worker in self._ending if wait or worker.has_ended()]:
             self._ending.remove(worker)

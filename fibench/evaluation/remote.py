@@ -86,13 +86,16 @@ class RemoteWorker:
     def is_started(self) -> bool:
         return self._hello is not None or is_readable(self._child.channel.connection)
 
+    def wait_until_started(self) -> None:
+        self._greeting()
+
     def is_idle(self) -> bool:
         """Whether `finish` would return at once."""
         return self._token is None or self._is_late() or is_readable(self._child.channel.connection)
 
     def assign(self, solution: Solution, definition: Definition, cache: Path) -> None:
         """Hands over the solution without waiting. None of its code runs yet."""
-        self._greeting()
+        self.wait_until_started()
         self._lease = Lease(cache, self._slot / "home")
         libraries = [name for name in _SLOW_IMPORTS if solution.imports(name)]
         self.allow(_START_TIMEOUT_S)

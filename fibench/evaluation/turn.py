@@ -204,11 +204,13 @@ class Turn:
 
     def _is_disturbed(self) -> bool:
         """Asked once all of the solution's processes have ended, so that it cannot be the cause."""
-        if not self._bench.gpu:
+        gpu, pool = self._bench.gpu, self._bench.pool
+        if not gpu:
             return False
         self._retire()
-        self._bench.pool.reap(wait=True)
-        return self._bench.gpu.is_contended()
+        pool.settle()
+        others = gpu.conditions(own_processes=1 + pool.size).other_processes
+        return bool(others) and gpu.is_contended()
 
     def _observe(self) -> None:
         gpu, now = self._bench.gpu, time.monotonic()

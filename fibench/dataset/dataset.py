@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -112,6 +112,17 @@ class Dataset:
 
     def append(self, trace: Trace, definition: Definition, solution: Solution) -> None:
         append_lines(self.traces_path(definition, solution.author), trace.to_json())
+
+    def append_workloads(
+        self, definition: Definition, workloads: Iterable[Workload], suffix: str
+    ) -> None:
+        """To a file of their own beside the definition's, which ends in `suffix`."""
+        lines = (
+            Trace(definition=definition.name, workload=workload, solution=None, evaluation=None)
+            for workload in workloads
+        )
+        path = self.workloads_path(definition).with_suffix(suffix)
+        append_lines(path, b"".join(line.to_json() for line in lines))
 
     def definition_path(self, definition: Definition) -> Path:
         return self._path("definitions", definition.op_type, definition.name)

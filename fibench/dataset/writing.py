@@ -45,6 +45,12 @@ def write_file(path: Path, content: bytes) -> None:
         raise FibenchError(f"cannot write {path}: {error.strerror}") from None
 
 
+def write_new(path: Path, content: bytes) -> None:
+    """A file that is there, yet could not be read as this record, is still its owner's."""
+    if not path.exists():
+        write_file(path, content)
+
+
 def append_lines(path: Path, lines: bytes) -> None:
     """Appends all of `lines` or none, starting on a new line even after a torn one."""
     try:

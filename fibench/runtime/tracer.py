@@ -17,14 +17,14 @@ from safetensors.torch import save
 
 from fibench.dataset import Dataset
 from fibench.dataset.workload_check import broken_constraints
-from fibench.dataset.writing import append_lines, file_name, locked, write_file
+from fibench.dataset.writing import append_lines, file_name, locked, write_file, write_new
 from fibench.inputs.tensors import copyable
 from fibench.runtime.calls import Call, is_capturing, scalar_inputs, warn_once
 from fibench.runtime.config import TracingConfig, TracingConfigRegistry
 from fibench.runtime.sampling import Sample, Sampler
 from fibench.runtime.shelf import Entry, Shelf
 from fibench.runtime.switch import Session
-from fibench.schema import DTYPES, Definition, Trace, Workload
+from fibench.schema import DTYPES, Definition, Workload
 from fibench.schema.definition import bytes_of
 from fibench.schema.record import digest
 from fibench.schema.workload import CallCount
@@ -154,11 +154,11 @@ def _file(dataset: Dataset, entry: Entry, config: TracingConfig, samples: list[S
     definition, name = entry.definition, entry.definition.name
     records = {dataset.solution_path(definition, one): one for one in entry.solutions}
     taken = {solution.name for solution in dataset.solutions(name)}
-    if not entry.is_filed and not dataset.definition_path(definition).exists():
-        write_file(dataset.definition_path(definition), definition.to_json(indent=True))
+    if not entry.is_filed:
+        write_new(dataset.definition_path(definition), definition.to_json(indent=True))
     for path, solution in records.items():
-        if solution.name not in taken and not path.exists():
-            write_file(path, solution.to_json(indent=True))
+        if solution.name not in taken:
+            write_new(path, solution.to_json(indent=True))
 
     filed = dataset.workloads(name)
     # Workloads that are only in traces would be hidden by the first one to be filed.
@@ -179,9 +179,7 @@ def _file(dataset: Dataset, entry: Entry, config: TracingConfig, samples: list[S
             known[workload.uuid] = workload.uuid
         counts[found or workload.uuid] += sample.calls
     if new:
-        lines = (Trace(definition=name, workload=w, solution=None, evaluation=None) for w in new)
-        path_of_new = dataset.workloads_path(definition).with_suffix(".captured.jsonl")
-        append_lines(path_of_new, b"".join(line.to_json() for line in lines))
+        dataset.append_workloads(definition, new, ".captured.jsonl")
     totals = (
         CallCount(format=1, definition=name, uuid=key, calls=calls, id=flush)
         for key, calls in counts.items()

@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fibench.dataset import Dataset
-from fibench.dataset.writing import append_lines, write_file
-from fibench.schema import BlobInput, Trace, Workload
+from fibench.dataset.writing import write_file, write_new
+from fibench.schema import BlobInput, Workload
 from fibench.sweep.variants import Variant
 
 SUFFIX = ".sweep.jsonl"
@@ -48,20 +48,11 @@ class Filing:
         blobs = (source for source in workload.inputs.values() if isinstance(source, BlobInput))
         self._borrowed -= {dataset.root / blob.path for blob in blobs}
         if not self._is_defined:
-            _write_new(dataset.definition_path(definition), definition.to_json(indent=True))
+            write_new(dataset.definition_path(definition), definition.to_json(indent=True))
             self._is_defined = True
         if solution.name not in self._solutions and label not in self._variant.unfiled:
-            _write_new(dataset.solution_path(definition, solution), solution.to_json(indent=True))
+            write_new(dataset.solution_path(definition, solution), solution.to_json(indent=True))
             self._solutions.add(solution.name)
         if workload.uuid not in self._workloads and not self._lives_in_traces:
-            line = Trace(
-                definition=definition.name, workload=workload, solution=None, evaluation=None
-            )
-            append_lines(dataset.workloads_path(definition).with_suffix(SUFFIX), line.to_json())
+            dataset.append_workloads(definition, [workload], SUFFIX)
             self._workloads.add(workload.uuid)
-
-
-def _write_new(path: Path, content: bytes) -> None:
-    """A file that is there, yet could not be read as this record, is still its owner's."""
-    if not path.exists():
-        write_file(path, content)

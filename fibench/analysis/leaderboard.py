@@ -17,8 +17,8 @@ from fibench.analysis.columns import axis_values
 from fibench.analysis.results import BACKWARD_ALONE, BASIS, last_of_pass, latest, timed
 from fibench.analysis.weighting import Calls, WeightedBoard, called
 from fibench.errors import FibenchError, did_you_mean
+from fibench.schema.solution import BASELINE_AUTHOR
 
-BASELINE_AUTHOR = "baseline"
 _WEIGHTED = "Means are weighted by traced calls. Workloads that were never called are left out."
 
 Row = dict[str, Any]

@@ -12,7 +12,7 @@ from fibench.catalog.family import Case, Constants, Family, Kernel
 from fibench.dataset.writing import file_name
 from fibench.schema import Axis, Definition, Solution, Source, Spec, Workload
 from fibench.schema.record import digest
-from fibench.schema.solution import Language
+from fibench.schema.solution import BASELINE_AUTHOR, Language
 
 _HOOK_PARAMETERS = {
     "generate": ("axes", "inputs", "fresh", "generator"),
@@ -75,7 +75,7 @@ def make_solutions(
         yield Solution(
             name=f"{kernel.library}_{definition.name}",
             definition=definition.name,
-            author="baseline" if kernel is family.kernels[0] else "fibench",
+            author=BASELINE_AUTHOR if kernel is family.kernels[0] else "fibench",
             description=kernel.description,
             spec=Spec(
                 language=language,

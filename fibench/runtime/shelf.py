@@ -11,6 +11,7 @@ from fibench.dataset import Dataset
 from fibench.errors import FibenchError, did_you_mean
 from fibench.runtime.calls import Mismatch, warn_once
 from fibench.schema import Definition, Solution, Source, Spec
+from fibench.schema.solution import BASELINE_AUTHOR
 from fibench.sweep.variants import SWEPT_DTYPES, Subject
 
 # A host may call `linear` with a matrix that grows, and each size would be a definition.
@@ -99,8 +100,10 @@ class Shelf:
         definition = alike[0] if alike else made.definition
         solutions = [] if alike else list(made.solutions.values())
         # A reference is slower than a library, so only the library's own time can stand for it.
-        baselines = ["baseline"]
-        if alike and all(s.author != "baseline" for s in self.dataset.solutions(definition.name)):
+        baselines = [BASELINE_AUTHOR]
+        if alike and all(
+            s.author != BASELINE_AUTHOR for s in self.dataset.solutions(definition.name)
+        ):
             solutions.append(next(make_solutions(family, made.constants, definition)))
         if wanted.stand_in:
             solutions.append(_as_solution(wanted.stand_in, definition, constants))

@@ -11,6 +11,7 @@ from fibench.errors import did_you_mean
 from fibench.schema.record import LAYOUT_2025, AnyCase, HandWritten, Name, RelativePath, digest
 
 Language = Literal["python", "triton", "tilelang", "cpp", "cuda"]
+BASELINE_AUTHOR = "baseline"
 
 
 class Source(HandWritten):

@@ -7,6 +7,7 @@ from fibench.errors import FibenchError
 from fibench.evaluation.config import settings_from
 from fibench.evaluation.plan import effective_settings, select_workloads
 from fibench.schema import Definition, Settings, Workload
+from fibench.schema.solution import BASELINE_AUTHOR
 from fibench.serve.bodies import Submission
 from fibench.serve.shelf import Shelf
 
@@ -34,7 +35,7 @@ class Rules:
     def saves(self, submission: Submission) -> bool:
         is_plain = submission.seed is None and submission.settings.keys() <= _HARMLESS
         # Everyone's speedups are measured against this author.
-        is_baseline = submission.solution.author == "baseline"
+        is_baseline = submission.solution.author == BASELINE_AUTHOR
         return self.save and submission.save and is_plain and not is_baseline
 
     def terms(self, submission: Submission, shelf: Shelf) -> Terms:

@@ -22,7 +22,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.$(if $(shell command -v nvidia-smi),[cupti])'
+	$(BIN)/python -m pip install -q -e .
 	touch $@
 
 .venv/installed-dev: .venv/installed

@@ -18,16 +18,15 @@ from statistics import median
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from toys import define, solve
-from verdicts import won_by
-
+sys.path.insert(0, str(Path(__file__).parents[1]))
 import fibench
 from fibench import Workload
 from fibench.catalog.families import resolve
 from fibench.catalog.records import make_definition
 from fibench.inputs.tensors import torch_dtype
 from fibench.schema.definition import shape_of
+from tests.support.toys import define, solve
+from tests.support.verdicts import won_by
 
 ROUNDS, CALLS = 60, 200
 CASES = {

@@ -7,8 +7,8 @@ from pathlib import Path
 from fibench import Dataset, Solution, Workload
 from fibench.schema import BlobInput
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import toys
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support import toys
 
 HERE = Path(__file__).parent
 BUNDLED = Dataset(HERE.parent)

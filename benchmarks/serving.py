@@ -22,9 +22,9 @@ import httpx
 import jobs
 import psutil
 from jobs import BUNDLED, RMSNORM, RMSNORM_WORKLOADS
-from servers import connect, eventually
 
 from fibench import Dataset
+from tests.support.servers import connect, eventually
 
 VERDICTS = 8
 

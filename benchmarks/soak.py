@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from servers import soak
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.servers import soak
 
 
 def main():

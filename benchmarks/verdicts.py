@@ -2,8 +2,8 @@
 
     python benchmarks/verdicts.py [--incumbent COMMAND] [--dataset DIR]
 
-With no dataset, the solutions are the faulty and the honest ones of tests/pitfalls.py. The
-incumbent runs each in a process of its own, since some would spoil its verdicts on the rest.
+With no dataset, the solutions are the faulty and the honest ones of tests/support/pitfalls.py.
+The incumbent runs each in a process of its own, since some would spoil its verdicts on the rest.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import shlex
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +19,7 @@ from pathlib import Path
 import jobs
 
 from fibench import Dataset, Evaluator
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from pitfalls import PITFALLS
+from tests.support.pitfalls import PITFALLS
 
 
 def verdict(traces):

@@ -14,6 +14,11 @@ HAS_GPU = bool(shutil.which("nvidia-smi")) and not subprocess.call(
 )
 
 
+def pytest_ignore_collect(collection_path):
+    """By default pytest skips any folder named `build`, but ours holds tests."""
+    return False if collection_path == Path(__file__).with_name("build") else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
@@ -54,7 +59,7 @@ def cli(capsys):
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def bench(request, tmp_path_factory):
     """An open evaluator on each device, over an empty dataset."""
-    from toys import Bench
+    from tests.support.toys import Bench
 
     with Bench(tmp_path_factory.mktemp("dataset"), request.param) as opened:
         yield opened

@@ -102,9 +102,9 @@ class Dataset:
 
     def calls(self) -> Counter[tuple[str, str]]:
         """How many traced calls each workload stands for, by definition and uuid."""
-        lines = {
-            (c.definition, c.uuid, c.id): c.calls for c in (f.record for f in self.filed_calls())
-        }
+        lines: dict[tuple[str, str, str], int] = {}
+        for count in (filed.record for filed in self.filed_calls()):
+            lines[count.key] = max(count.calls, lines.get(count.key, 0))
         totals: Counter[tuple[str, str]] = Counter()
         for (definition, uuid, _), calls in lines.items():
             totals[definition, uuid] += calls

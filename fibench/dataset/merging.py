@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from fibench.dataset.calls import replace_counts
 from fibench.dataset.dataset import Dataset, Named
 from fibench.dataset.reading import Filed, Problem
 from fibench.dataset.workload_check import open_blob
@@ -138,6 +139,7 @@ class _Plan:
         self._paths_taken: set[Path] = set()
         self._pointers: set[PurePosixPath] = set()
         self._workload_files: dict[str, Path] = {}
+        self._totals: dict[tuple[str, str, str], tuple[Path, int]] = {}
         self._implied: dict[tuple[str, str], Workload] = {}
         self._start_afresh()
 
@@ -152,6 +154,7 @@ class _Plan:
         self._files: dict[Path, bytes] = {}
         self._copies: dict[Path, Path] = {}
         self._lines: dict[Path, list[bytes]] = defaultdict(list)
+        self._counts: dict[Path, list[CallCount]] = defaultdict(list)
 
     def take(self, dataset: Dataset) -> None:
         source = _Source(dataset)
@@ -194,6 +197,8 @@ class _Plan:
             write_file(output / path, content)
         for path in sorted(self._lines, reverse=True):
             append_lines(output / path, b"".join(self._lines[path]))
+        for path, counts in self._counts.items():
+            replace_counts(output / path, counts)
 
     def _claim(
         self, kind: str, scope: str, name: str, claim: _Claim, other: str
@@ -296,10 +301,11 @@ class _Plan:
         renamed = source.definitions.get(count.definition)
         name = renamed.name if renamed else count.definition
         uuid = source.uuids.get((count.definition, count.uuid), count.uuid)
-        if (key := _digest(["calls", name, uuid, count.id])) not in self._lines_seen:
-            self._lines_seen.add(key)
-            line = count.model_copy(update={"definition": name, "uuid": uuid}).to_json()
-            self._lines[path].append(line)
+        count = count.model_copy(update={"definition": name, "uuid": uuid})
+        path, known = self._totals.get(count.key, (path, 0))
+        if count.calls > known:
+            self._totals[count.key] = path, count.calls
+            self._counts[path].append(count)
 
     def _take_workload(
         self, source: _Source, definition: str, workload: Workload, origin: str

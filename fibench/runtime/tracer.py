@@ -16,8 +16,9 @@ import torch
 from safetensors.torch import save
 
 from fibench.dataset import Dataset
+from fibench.dataset.calls import add_calls
 from fibench.dataset.workload_check import broken_constraints
-from fibench.dataset.writing import append_lines, file_name, locked, write_file, write_new
+from fibench.dataset.writing import file_name, locked, write_file, write_new
 from fibench.inputs.tensors import copyable
 from fibench.runtime.calls import Call, is_capturing, scalar_inputs, warn_once
 from fibench.runtime.config import TracingConfig, TracingConfigRegistry
@@ -27,7 +28,6 @@ from fibench.runtime.switch import Session
 from fibench.schema import DTYPES, Definition, Workload
 from fibench.schema.definition import bytes_of
 from fibench.schema.record import digest
-from fibench.schema.workload import CallCount
 
 _tracers: "weakref.WeakSet[Tracer]" = weakref.WeakSet()
 
@@ -165,7 +165,7 @@ def _file(dataset: Dataset, entry: Entry, config: TracingConfig, samples: list[S
     new = [] if any(dataset.filed_traces("workloads", name)) else list(filed)
     known = {workload.uuid: workload.uuid for workload in filed}
     known |= {digest(_content(w)): w.uuid for w in filed}
-    saved, counts, flush = _saved_inputs(entry.ruled, config), Counter[str](), uuid.uuid4().hex
+    saved, counts = _saved_inputs(entry.ruled, config), Counter[str]()
     for sample in samples:
         workload, blob_path = _workload(definition, sample, saved)
         if not (found := known.get(workload.uuid) or known.get(digest(_content(workload)))):
@@ -180,12 +180,8 @@ def _file(dataset: Dataset, entry: Entry, config: TracingConfig, samples: list[S
         counts[found or workload.uuid] += sample.calls
     if new:
         dataset.append_workloads(definition, new, ".captured.jsonl")
-    totals = (
-        CallCount(format=1, definition=name, uuid=key, calls=calls, id=flush)
-        for key, calls in counts.items()
-    )
     if counts:
-        append_lines(dataset.calls_path(definition), b"".join(total.to_json() for total in totals))
+        add_calls(dataset, definition, counts)
 
 
 def _content(workload: Workload) -> list[Any]:

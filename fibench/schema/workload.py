@@ -64,4 +64,8 @@ class CallCount(Record):
     uuid: Name
     calls: Annotated[PositiveInt, Field(lt=1 << 63)]
     id: Name
-    """Of the flush that wrote it, so that a line which is copied is still counted once."""
+    """Names a running total. Of the lines with one key, only the greatest counts."""
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.definition, self.uuid, self.id

@@ -1,6 +1,7 @@
 import json
 import math
 import multiprocessing
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 
 import fibench
 from fibench import Dataset, TracingConfig
+from fibench.dataset.merging import merge
 from fibench.dataset.validation import validate
 from fibench.runtime.calls import Call
 from fibench.runtime.sampling import Sampler
@@ -189,8 +191,53 @@ def test_forked_processes_file_their_own_calls_once(tmp_path):
         for step in ("start", "join"):
             for child in children:
                 getattr(child, step)()
-    assert counts(tmp_path) == {3: 1111}
+    assert (counts(tmp_path), len(count_lines(tmp_path))) == ({3: 1111}, 1)
     assert len(list(Dataset(tmp_path).filed_traces("workloads"))) == 1
+
+
+def trace_double(root, times):
+    with fibench.enable_tracing(root) as tracer:
+        for _ in range(times):
+            call_double(1)
+            tracer.flush()
+
+
+def count_lines(root):
+    return [line for path in root.glob("calls/**/*.jsonl") for line in path.read_text().split()]
+
+
+def test_counts_do_not_grow_with_flushes_or_runs(tmp_path):
+    write_dataset(tmp_path, DOUBLE)
+    for _ in range(5):
+        trace_double(tmp_path, 4)
+    assert (counts(tmp_path), len(count_lines(tmp_path))) == ({3: 20}, 1)
+
+
+def test_counts_with_a_line_for_each_flush_are_kept_and_added_to(tmp_path):
+    trace_double(write_dataset(tmp_path, DOUBLE), 1)
+    (path,) = tmp_path.glob("calls/**/*.jsonl")
+    line = json.loads(path.read_text())
+    stored = "".join(f"{json.dumps(line | {'id': f'{n:032x}'})}\r\n" for n in range(50)) + '{"torn'
+    path.write_bytes(stored.encode())
+    trace_double(tmp_path, 3)
+    assert counts(tmp_path) == {3: 53}
+    assert path.read_bytes().startswith(stored.encode())
+    assert path.read_bytes().count(b"\n") == 52
+
+
+def test_copies_that_go_on_tracing_merge_to_the_true_count(tmp_path):
+    first, second, both = (tmp_path / name for name in ("first", "second", "both"))
+    trace_double(write_dataset(first, DOUBLE), 5)
+    shutil.copytree(first, second)
+    for total in (8, 11, 14):
+        trace_double(first, 1)
+        trace_double(second, 2)
+        merge([second, first], both)
+        assert (counts(both), len(count_lines(both))) == ({3: total}, 2)
+    next(first.glob("calls/**/*.jsonl")).unlink()
+    trace_double(first, 1)
+    merge([first], both)
+    assert counts(both) == {3: 15}
 
 
 def test_the_host_outlives_a_dataset_that_cannot_be_written(tmp_path, caplog):

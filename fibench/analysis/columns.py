@@ -91,6 +91,7 @@ FIELDS = {
         fibench="name",
         definition_hash="name",
         solution_hash="name",
+        imports="json",
         workload_hash="name",
         settings="json",
         confined="flag",

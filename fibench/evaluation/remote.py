@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fibench.build.cache import Lease, cache_root
+from fibench.build.imports import fingerprints
 from fibench.errors import FibenchError
 from fibench.evaluation.arena import Arena, shared_file
 from fibench.evaluation.channel import Message
@@ -60,6 +61,8 @@ class RemoteWorker:
             (self._slot / name).mkdir()
         self.has_gpu = bool(gpu)
         self.log = Log()
+        self.imports: dict[str, str] = {}
+        """The digest of each package that the solution has imported, taken as it did so."""
         self.is_usable = True
         self.arena: Arena | None = None
         self._lease: Lease | None = None
@@ -130,7 +133,10 @@ class RemoteWorker:
         if token is None:
             return Reply(token="")
         try:
-            reply = Reply.model_validate(self._receive())
+            while (message := self._receive()).keys() == {"import"}:
+                self.imports = fingerprints([str(message["import"])]) | self.imports
+                self._require_time()
+            reply = Reply.model_validate(message)
             is_known = reply.failure in (None, UNAVAILABLE, *STATUS_OF)
             if reply.token != token or not is_known or reply.failure in _VERDICTS:
                 raise ValueError
@@ -195,6 +201,11 @@ class RemoteWorker:
     def _is_late(self) -> bool:
         return time.monotonic() > self._deadline
 
+    def _require_time(self) -> None:
+        if self._is_late():
+            self._end()
+            raise Failure("timeout", f"it did not finish in {self._allowed_s:g} s")
+
     def _receive(self) -> Message:
         channel, lifeline = self._child.channel, self._child.lifeline.fileno()
         poller = select.poll()
@@ -211,9 +222,8 @@ class RemoteWorker:
                     channel.fill()
                 elif lifeline in events:
                     raise EOFError
-                elif self._is_late():
-                    self._end()
-                    raise Failure("timeout", f"it did not finish in {self._allowed_s:g} s")
+                else:
+                    self._require_time()
             except EOFError:
                 # Its exit code follows in a moment, unless it only closed the channel.
                 is_readable(self._child.lifeline, timeout=5)

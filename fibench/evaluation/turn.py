@@ -80,6 +80,8 @@ class Turn:
         self._conditions: Conditions | None = None
         self._has_cooled, self._observed_at = False, -math.inf
         self._log = ""
+        self._imports: dict[str, str] = {}
+        """Those of the last worker, which a failure may have ended."""
         self._warnings: list[str] = []
         self._cases = [
             bench.cases[w.uuid] for w in self._job.pending(solution) if w.uuid in bench.cases
@@ -259,6 +261,7 @@ class Turn:
     def _retire(self) -> None:
         if self._worker:
             self._log += self._worker.log.take()
+            self._imports = self._worker.imports
             self._bench.pool.retire(self._worker)
             self._worker = None
 
@@ -305,6 +308,7 @@ class Turn:
                 definition_hash=job.definition_hash,
                 solution_hash=self._solution.hash,
                 workload_hash=job.workload_hashes[case.workload.uuid],
+                imports=self._worker.imports if self._worker else self._imports,
                 seed=job.seed,
                 settings=job.recorded_settings(),
                 confined=landlock_version() >= 2,

@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 
 from fibench.build import rehearsal, toolchain
 from fibench.build.cache import point_compilers_at
+from fibench.build.imports import ImportWatcher
 from fibench.build.kernel import Kernel
 from fibench.errors import did_you_mean
 from fibench.evaluation import integrity
@@ -52,7 +54,8 @@ def main(channel: Channel, options: Message, log: int, arena_file: int) -> None:
     os.environ["CUDA_CACHE_PATH"] = str(slot / "tmp" / "ptx")
     sys.dont_write_bytecode = True
     torch.set_grad_enabled(False)
-    worker = Worker(arena_file, on_gpu=bool(gpu) and torch.cuda.is_available())
+    on_gpu = bool(gpu) and torch.cuda.is_available()
+    worker = Worker(arena_file, lambda name: channel.send({"import": name}), on_gpu=on_gpu)
     channel.send({"pid": os.getpid(), "cupti": worker.clocks.cupti_status})
 
     check_integrity, flush_c_streams = integrity.watch(), ctypes.CDLL(None).fflush
@@ -74,8 +77,8 @@ def main(channel: Channel, options: Message, log: int, arena_file: int) -> None:
 class Worker:
     """Each public method is a request from the judge."""
 
-    def __init__(self, arena_file: int, *, on_gpu: bool) -> None:
-        self._arena_file, self._on_gpu = arena_file, on_gpu
+    def __init__(self, arena_file: int, on_import: Callable[[str], None], *, on_gpu: bool) -> None:
+        self._arena_file, self._on_import, self._on_gpu = arena_file, on_import, on_gpu
         self.clocks = clocks_for(torch.device("cuda" if on_gpu else "cpu"))
         self._capture_stream = new_stream() if on_gpu else None
         self._harness: Harness | None = None
@@ -94,6 +97,7 @@ class Worker:
 
     def load(self, architecture: str | None, arena_size: int, arena_handle: str) -> None:
         self._arena = Arena(arena_size, self._arena_file, on_gpu=self._on_gpu, handle=arena_handle)
+        sys.meta_path.insert(0, ImportWatcher(self._solution, self._folder, self._on_import))
         self._kernel = Kernel(self._solution, self._definition, self._folder, architecture)
 
     def rehearse(

@@ -121,6 +121,8 @@ class Provenance(Record):
     fibench: str
     definition_hash: str
     solution_hash: str
+    imports: dict[str, str] | None = None
+    """A digest of each package that the solution imported, besides those in `Environment.libs`."""
     workload_hash: str
     seed: int
     settings: dict[str, Any]

@@ -1,0 +1,130 @@
+"""The packages that a solution imports. They are part of its code, so results record them."""
+
+import hashlib
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from fibench.build.digests import Stamp, cached_digest, stamp
+from fibench.schema import Solution
+
+# A trace has the versions of these in `environment.libs`.
+_LIBRARIES = {"torch", "triton", "flashinfer", "tilelang", "fla"}
+_NOT_DIGESTED = sys.stdlib_module_names | _LIBRARIES | {"fibench", "__main__"}
+
+
+def fingerprints(names: Iterable[str]) -> dict[str, str]:
+    """A digest of each of these top-level modules that can be imported here. None is imported.
+
+    It leaves out the standard library, fibench, and the libraries in `environment.libs`.
+    """
+    found = {}
+    for name in sorted(set(names) - _NOT_DIGESTED):
+        with suppress(ImportError, ValueError):
+            if "." not in name and (places := _places(find_spec(name))):
+                found[name] = _sha256(_digest_of(place).encode() for place in places)
+    return found
+
+
+class ImportWatcher:
+    """A finder for `sys.meta_path` that finds nothing, and reports what a solution asks for.
+
+    A name is reported before its module runs, so also if that raises, hangs or crashes. Installed
+    packages that torch or another library imports for its own needs are not reported.
+    """
+
+    def __init__(self, solution: Solution, folder: Path, report: Callable[[str], None]) -> None:
+        """`folder` holds the solution's sources and builds, which its hash already covers."""
+        self._folder, self._report = folder, report
+        self._libraries = {name.partition(".")[0] for name in sys.modules} | _LIBRARIES
+        self._seen = self._libraries | _NOT_DIGESTED
+        # Python asks no finder for a module that it has already loaded.
+        for name in filter(solution.imports, sorted(self._libraries - _NOT_DIGESTED)):
+            report(name)
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if path is not None or name in self._seen:
+            return
+        self._seen.add(name)
+        places = _places(PathFinder.find_spec(name))
+        if any(place.is_relative_to(self._folder) for place in places):
+            return
+        is_installed = any({"site-packages", "dist-packages"} & {*p.parts} for p in places)
+        if is_installed and _importer() in self._libraries:
+            self._libraries.add(name)
+        else:
+            self._report(name)
+
+
+def _importer() -> str | None:
+    """The package of the code that is importing, not counting importlib and the like."""
+    frames = traceback.walk_stack(sys._getframe(2))
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames)
+    return next((name for name in packages if name not in sys.stdlib_module_names), None)
+
+
+def _places(spec: ModuleSpec | None) -> list[Path]:
+    """A module's file, a package's folders, or the zip file that holds either."""
+    if spec is None:
+        return []
+    if archive := getattr(spec.loader, "archive", None):
+        return [Path(archive)]
+    paths = spec.submodule_search_locations or [spec.origin]
+    return [Path(path) for path in paths if path and os.path.exists(path)]
+
+
+def _digest_of(place: Path) -> str:
+    records = tuple((path, stamp(path)) for path in sorted(place.parent.glob("*.dist-info/RECORD")))
+    if installed := _digest_of_records(place.name, records):
+        return installed
+    files = sorted(_files(place, set()))
+    return cached_digest("package", files, partial(_digest_of_files, place, files))
+
+
+@lru_cache(maxsize=256)
+def _digest_of_records(name: str, records: tuple[tuple[Path, Stamp], ...]) -> str | None:
+    """From the hashes that the installer listed. None if no distribution installed `name`."""
+    lines = []
+    for path, _ in records:
+        with suppress(OSError):
+            listing = b"\n" + path.read_bytes()
+            if f"\n{name}/".encode() in listing or f"\n{name},".encode() in listing:
+                lines += filter(_is_portable, listing.splitlines())
+    return _sha256(sorted(lines)) if lines else None
+
+
+def _is_portable(line: bytes) -> bool:
+    """Scripts, bytecode and the installer's notes differ between installs of one wheel."""
+    folder = line.partition(b"/")[0]
+    is_own = folder != b".." and not folder.endswith(b".dist-info")
+    return bool(line) and is_own and b"__pycache__/" not in line
+
+
+def _files(place: Path, visited: set[Path]) -> Iterator[Path]:
+    if place.is_file():
+        yield place
+    elif place.is_dir() and place.resolve() not in visited:
+        visited.add(place.resolve())
+        with suppress(OSError):
+            for child in sorted(place.iterdir()):
+                if child.name != "__pycache__" and not child.name.startswith("."):
+                    yield from _files(child, visited)
+
+
+def _digest_of_files(place: Path, files: list[Path]) -> str:
+    parts = []
+    for path in files:
+        parts.append(os.fsencode(path.relative_to(place)))
+        with suppress(OSError), path.open("rb") as file:
+            parts.append(hashlib.file_digest(file, "sha256").digest())
+    return _sha256(parts)
+
+
+def _sha256(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:32]

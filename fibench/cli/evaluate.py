@@ -182,7 +182,7 @@ def _conclude(arguments: Namespace, everything: list["Results"], *, is_broken: b
 
 def doctor(arguments: Namespace) -> int:
     """Check the driver, CUPTI, compilers, cache and confinement."""
-    from fibench.evaluation.doctor import examine
+    from fibench.cli.doctor import examine
 
     findings = examine()
     if arguments.json:

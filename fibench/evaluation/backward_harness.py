@@ -10,7 +10,7 @@ from fibench.evaluation.gradients import Backward
 from fibench.evaluation.harness import Harness
 from fibench.evaluation.protocol import Mode
 from fibench.schema import Definition
-from fibench.timing.clocks import Between, HostClocks, Samples
+from fibench.timing.timers import Between, HostClocks, Samples
 
 
 class BackwardHarness(Harness):

@@ -22,8 +22,8 @@ from fibench.inputs.draw import Inputs, Trial, Values
 from fibench.inputs.tensors import same_bits, torch_dtype
 from fibench.schema import Measurement, Tolerance, Workload
 from fibench.schema.definition import bytes_of, shape_of
-from fibench.timing.clocks import Between, Call, Samples
 from fibench.timing.stopping import StoppingRule
+from fibench.timing.timers import Between, Call, Samples
 
 # Events are as good as CUPTI for a reference slower than this, so its checking runs are samples.
 _SLOW_MS = 1.0

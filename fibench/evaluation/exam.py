@@ -21,7 +21,7 @@ from fibench.inputs.draw import Trial, Values
 from fibench.inputs.tensors import as_words, poison, same_bits
 from fibench.schema import Correctness, Settings
 from fibench.schema.definition import bytes_of
-from fibench.timing.hardware import Gpu
+from fibench.timing.device import Gpu
 
 _MAY_BE_THE_INPUTS = ("exception", "crashed", "cuda_fault")
 

@@ -16,9 +16,9 @@ from fibench.evaluation.protocol import Mode, updated_indices
 from fibench.failures import Failure
 from fibench.inputs.tensors import as_words, copyable, poison, torch_dtype
 from fibench.schema import Definition
-from fibench.timing.clocks import Between, GpuClocks, HostClocks, Samples
 from fibench.timing.driver import DriverError
 from fibench.timing.graphs import Graph
+from fibench.timing.timers import Between, GpuClocks, HostClocks, Samples
 
 GRAPH_CALLS = 20
 # A replay holds fewer calls if it would last longer than this.

@@ -17,7 +17,6 @@ from fibench.evaluation.arena import bytes_needed
 from fibench.evaluation.case import Case
 from fibench.evaluation.channel import Channel, Message
 from fibench.evaluation.confinement import confinement_gap
-from fibench.evaluation.environment import library_versions, processor, visible_gpu
 from fibench.evaluation.guard import ReferenceFault, start_watchdog
 from fibench.evaluation.pool import Pool, Rehearsals
 from fibench.evaluation.protocol import Job, Skip
@@ -25,8 +24,8 @@ from fibench.evaluation.reference import Allowance, Reference
 from fibench.evaluation.roofline import Roofs
 from fibench.evaluation.turn import Bench, Turn
 from fibench.schema import Environment, Trace
-from fibench.timing.clocks import clocks_for
-from fibench.timing.hardware import Gpu, exclusive
+from fibench.timing.device import Gpu, exclusive, library_versions, processor, visible_gpu
+from fibench.timing.timers import clocks_for
 
 
 def main(channel: Channel, options: Message, server: int) -> None:

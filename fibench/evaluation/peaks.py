@@ -11,7 +11,7 @@ from fibench.dataset.writing import write_file
 from fibench.errors import FibenchError
 from fibench.schema import DTYPES, Definition, Environment
 from fibench.schema.record import digest
-from fibench.timing.hardware import Gpu
+from fibench.timing.device import Gpu
 
 _METHOD = 1
 """Part of the cache's key, so that a new way to measure starts afresh."""

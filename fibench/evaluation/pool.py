@@ -17,7 +17,7 @@ from fibench.evaluation.remote import RemoteWorker
 from fibench.failures import Failure
 from fibench.schema import Environment, Solution
 from fibench.schema.record import digest
-from fibench.timing.hardware import Gpu
+from fibench.timing.device import Gpu
 
 # A CUDA context takes longer to make than a quick solution takes to evaluate.
 _MOST_SPARES = 3

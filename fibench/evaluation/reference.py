@@ -20,7 +20,7 @@ from fibench.evaluation.guard import guarded
 from fibench.evaluation.protocol import Job
 from fibench.evaluation.source import execute
 from fibench.inputs.draw import Values
-from fibench.timing.clocks import HostClocks
+from fibench.timing.timers import HostClocks
 
 
 @dataclass

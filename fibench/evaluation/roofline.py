@@ -9,7 +9,7 @@ from fibench.evaluation.counting import Estimator
 from fibench.evaluation.peaks import MeasuredPeaks, arithmetic_of
 from fibench.schema import Environment
 from fibench.schema.roofline import Roofline
-from fibench.timing.hardware import Gpu
+from fibench.timing.device import Gpu
 
 Paused = Callable[[], AbstractContextManager[None]]
 

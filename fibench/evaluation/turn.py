@@ -33,7 +33,7 @@ from fibench.schema import (
     Status,
     Trace,
 )
-from fibench.timing.hardware import Gpu
+from fibench.timing.device import Gpu
 from fibench.version import __version__
 
 _TIMEOUTS_IN_A_ROW = 2

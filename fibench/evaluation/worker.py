@@ -33,8 +33,8 @@ from fibench.inputs.draw import Inputs
 from fibench.inputs.tensors import is_out_of_memory, torch_dtype
 from fibench.schema import Definition, Solution, Workload
 from fibench.schema.definition import shape_of
-from fibench.timing.clocks import Samples, clocks_for
 from fibench.timing.driver import DriverError, new_stream
+from fibench.timing.timers import Samples, clocks_for
 
 _MESSAGE_LENGTH = 2000
 _COMPILERS_ERRORS = ("CompilationError", "OutOfResources", "PTXASError", "InductorError")

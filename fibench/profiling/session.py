@@ -129,7 +129,7 @@ class Session:
     ) -> Iterator[Environment]:
         """Holds the GPU and the solution's builds until the process has ended."""
         # This imports torch, while the process is doing the same.
-        from fibench.timing.hardware import exclusive
+        from fibench.timing.device import exclusive
 
         try:
             greeting = self._ask("start", _START_TIMEOUT_S, device=device)

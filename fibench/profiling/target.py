@@ -15,7 +15,6 @@ from fibench.build.cache import point_compilers_at
 from fibench.build.kernel import Kernel
 from fibench.errors import FibenchError
 from fibench.evaluation.channel import Channel, Message
-from fibench.evaluation.environment import library_versions, processor, visible_gpu
 from fibench.evaluation.source import execute
 from fibench.inputs.draw import Inputs, Trial
 from fibench.inputs.tensors import copyable, torch_dtype
@@ -24,7 +23,7 @@ from fibench.profiling.nsight import RANGE
 from fibench.profiling.session import MARKER
 from fibench.schema import Definition, Environment, Solution, Workload
 from fibench.schema.definition import shape_of
-from fibench.timing.hardware import Gpu
+from fibench.timing.device import Gpu, library_versions, processor, visible_gpu
 
 _MESSAGE_LENGTH = 2000
 

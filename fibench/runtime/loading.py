@@ -15,11 +15,11 @@ from fibench.build.cache import cache_root, prune
 from fibench.build.kernel import Kernel
 from fibench.build.toolchain import cuda_architecture
 from fibench.dataset.writing import locked
-from fibench.evaluation.environment import processor
 from fibench.runtime.fencing import fenced
 from fibench.runtime.locking import Gate, forkable_lock
 from fibench.schema import Definition, Solution, Source
 from fibench.schema.record import digest
+from fibench.timing.device import processor
 
 _BUILDERS_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST", "CUDA_HOME")
 # These look at addresses themselves.

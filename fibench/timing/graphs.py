@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fibench.timing.activity import Activity, Recorder
+from fibench.timing.cupti import Activity, Recorder
 from fibench.timing.driver import checked, cu
 
 

@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 
 from fibench.failures import Failure
-from fibench.timing.activity import Activity, Recorder
+from fibench.timing.cupti import Activity, Recorder
 from fibench.timing.driver import checked, cu, new_stream
 
 Call = Callable[[], object]

@@ -2,8 +2,12 @@
 
 import fcntl
 import os
+import platform
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from itertools import pairwise
 
 import pynvml
@@ -25,6 +29,36 @@ _LAUNCH_MS = 0.0002
 _L2_ADVANTAGE = 10
 # Each is far shorter than a process's time slice, and together they span many.
 _SPINS, _SPIN_MS = 400, 0.25
+_LIBRARIES = {
+    "triton": "triton",
+    "flashinfer": "flashinfer-python",
+    "tilelang": "tilelang",
+    "fla-core": "fla-core",
+}
+
+
+def visible_gpu(device: str | None) -> str:
+    if device == "cpu":
+        return ""
+    index = int((device or "").partition(":")[2] or 0)
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return str(index)
+    return dict(enumerate(listed.split(","))).get(index, "")
+
+
+def processor() -> str:
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return f"CPU: {model[1] if model else platform.machine()}"
+
+
+def library_versions(has_gpu: bool) -> dict[str, str]:
+    versions = {"torch": str(torch.__version__)}
+    if has_gpu:
+        versions["cuda"] = str(torch.version.cuda)
+    for name, package in _LIBRARIES.items():
+        with suppress(PackageNotFoundError):
+            versions[name] = version(package)
+    return versions
 
 
 class Gpu:

@@ -9,18 +9,17 @@ from pathlib import Path
 import pandas as pd
 
 from fibench.analysis.columns import Column, optional
+from fibench.analysis.projection import Projection, Timing, project
 from fibench.analysis.results import latest, require_ranked, timed
 from fibench.analysis.tables import as_csv, records
-from fibench.catalog.family import const_axes
 from fibench.dataset.writing import write_file
 from fibench.errors import FibenchError
 from fibench.schema import Definition
-from fibench.sweep.batch_spec import BatchSpec
-from fibench.sweep.layouts import LABEL
-from fibench.sweep.projection import Projection, Timing, project
-from fibench.sweep.variants import dtype_of
+from fibench.schema.batch_spec import BatchSpec
+from fibench.schema.definition import dtype_of
+from fibench.schema.workload import SWEEP_KEY
 
-_LABELS = f"workload.{LABEL}"
+_LABELS = f"workload.{SWEEP_KEY}"
 
 
 def flat_traces(traces: pd.DataFrame, definitions: Mapping[str, Definition]) -> pd.DataFrame:
@@ -29,7 +28,7 @@ def flat_traces(traces: pd.DataFrame, definitions: Mapping[str, Definition]) -> 
     Lists and mappings become JSON.
     """
     facts = {
-        name: {"dtype": dtype_of(definition)} | const_axes(definition)
+        name: {"dtype": dtype_of(definition)} | definition.const_axes
         for name, definition in definitions.items()
     }
     labels = traces[_LABELS] if _LABELS in traces else [None] * len(traces)
@@ -38,7 +37,7 @@ def flat_traces(traces: pd.DataFrame, definitions: Mapping[str, Definition]) -> 
     parts = [
         traces.drop(columns=_LABELS, errors="ignore").reset_index(drop=True),
         _spread(map(facts.get, names), "definition."),
-        _spread(labels, f"{LABEL}."),
+        _spread(labels, f"{SWEEP_KEY}."),
     ]
     return pd.DataFrame(
         {

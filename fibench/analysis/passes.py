@@ -14,10 +14,9 @@ from fibench.analysis.export import is_among
 from fibench.analysis.results import PAIR, latest_by, oldest_first, require_ranked
 from fibench.analysis.tables import Row, records
 from fibench.analysis.versions import unversioned
-from fibench.catalog.family import const_axes
 from fibench.errors import FibenchError
 from fibench.schema import Definition
-from fibench.sweep.variants import dtype_of
+from fibench.schema.definition import dtype_of
 
 _KERNEL_TIMES = ("kernel_gpu_ms", "kernel_ms")
 _HAS_TRUTH = "export.has_truth"
@@ -163,7 +162,7 @@ def _results(
                     branch = branch.setdefault(parent, {})
                 branch[key] = row[name]
         definition = definitions[row["definition"]]
-        dims = dict(sorted((const_axes(definition) | axes).items()))
+        dims = dict(sorted((definition.const_axes | axes).items()))
         case = (row["uuid"], dims, row.get("inputs") or {})
         yield _Result(
             definition,

@@ -7,8 +7,8 @@ import pandas as pd
 
 from fibench.analysis.by_pass import Rows
 from fibench.analysis.results import oldest_first
+from fibench.catalog.variants import carried, original_name
 from fibench.schema import Definition, Solution
-from fibench.sweep.variants import carried, original_name
 
 _VERSION = ["definition", "author", "solution", "solution_hash"]
 

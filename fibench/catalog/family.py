@@ -90,7 +90,3 @@ def at_most(name: str, limit: str) -> Requirement:
 def along(axis: str, *sizes: int) -> Callable[[Constants], list[Case]]:
     """Workloads that differ in one axis and need nothing else."""
     return lambda constants: [{axis: size} for size in sizes]
-
-
-def const_axes(definition: Definition) -> dict[str, int]:
-    return {name: axis.value for name, axis in definition.axes.items() if axis.value is not None}

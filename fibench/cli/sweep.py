@@ -13,9 +13,9 @@ from fibench.cli.output import figure, print_json, print_table, say, warn
 from fibench.errors import FibenchError
 
 if TYPE_CHECKING:
+    from fibench.analysis.projection import Projection
     from fibench.schema import Performance
     from fibench.sweep import Outcome, Sweep
-    from fibench.sweep.projection import Projection
 
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _LAYOUTS = ("traces", "attention-passes", "error-budgets", "mixed-batches")

@@ -11,7 +11,6 @@ import torch
 
 from fibench.check.compare import Comparison
 from fibench.evaluation.case import Answer, Case
-from fibench.evaluation.gradients import differentiable
 from fibench.evaluation.guard import ReferenceFault
 from fibench.evaluation.measuring import Measurer, least_cold_ms
 from fibench.evaluation.protocol import Mode, Pass
@@ -20,7 +19,7 @@ from fibench.failures import Failure
 from fibench.inputs.draw import Trial, Values
 from fibench.inputs.tensors import as_words, poison, same_bits
 from fibench.schema import Correctness, Settings
-from fibench.schema.definition import bytes_of
+from fibench.schema.definition import bytes_of, differentiable
 from fibench.timing.device import Gpu
 
 _MAY_BE_THE_INPUTS = ("exception", "crashed", "cuda_fault")

@@ -12,21 +12,10 @@ from torch.autograd.graph import get_gradient_edge
 from fibench.errors import FibenchError
 from fibench.failures import Failure
 from fibench.inputs.draw import Generate, Inputs, Trial, Values
-from fibench.schema import DTYPES, Definition, TensorSpec, Workload
+from fibench.schema import Definition, TensorSpec, Workload
+from fibench.schema.definition import differentiable
 
 Forward = Callable[[list[Any]], list[Any]]
-
-
-def differentiable(specs: dict[str, TensorSpec]) -> list[str]:
-    return [
-        name
-        for name, spec in specs.items()
-        if spec.differentiable
-        and spec.shape is not None
-        and spec.role != "structure"
-        and DTYPES[spec.dtype].is_float
-        and DTYPES[spec.dtype].itemsize > 1
-    ]
 
 
 def gradient_names(forward: Definition) -> list[str]:

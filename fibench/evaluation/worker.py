@@ -25,14 +25,14 @@ from fibench.evaluation.arena import Arena
 from fibench.evaluation.backward_harness import BackwardHarness
 from fibench.evaluation.channel import Channel, Message
 from fibench.evaluation.confinement import confine
-from fibench.evaluation.gradients import Backward, RecordedForward, backward_of, differentiable
+from fibench.evaluation.gradients import Backward, RecordedForward, backward_of
 from fibench.evaluation.harness import Harness
 from fibench.evaluation.protocol import Mode, Pass
 from fibench.failures import UNAVAILABLE, Failure
 from fibench.inputs.draw import Inputs
 from fibench.inputs.tensors import is_out_of_memory, torch_dtype
 from fibench.schema import Definition, Solution, Workload
-from fibench.schema.definition import shape_of
+from fibench.schema.definition import differentiable, shape_of
 from fibench.timing.driver import DriverError, new_stream
 from fibench.timing.timers import Samples, clocks_for
 

@@ -17,9 +17,8 @@ from fibench.profiling import nsight
 from fibench.profiling.jobs import Request
 from fibench.profiling.session import Session, Setback
 from fibench.schema import Definition, Environment, Solution
-from fibench.schema.definition import shape_of
+from fibench.schema.definition import dtype_of, shape_of
 from fibench.schema.profile import FOLDER, Profile
-from fibench.sweep.variants import dtype_of
 
 
 class Profiles(list[Profile]):

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from fibench.dataset import Dataset
-from fibench.evaluation.gradients import differentiable
 from fibench.runtime.calls import Call, is_capturing, warn_once
 from fibench.runtime.choosing import Explanation, choose
 from fibench.runtime.config import ApplyConfigRegistry
@@ -20,6 +19,7 @@ from fibench.runtime.shelf import Entry, Shelf
 from fibench.runtime.states import States, upkeep_ms
 from fibench.runtime.switch import Session
 from fibench.schema import Definition
+from fibench.schema.definition import differentiable
 
 _REMEMBERED_CHOICES = 1000
 _REMEMBERED_LAUNCHES = 4096

@@ -5,14 +5,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from fibench.catalog import FAMILIES, with_family_rules
-from fibench.catalog.family import const_axes
 from fibench.catalog.records import make_solutions
+from fibench.catalog.variants import VARIANT_DTYPES, with_constants, with_dtype, with_free_name
 from fibench.dataset import Dataset
 from fibench.errors import FibenchError, did_you_mean
 from fibench.runtime.calls import Mismatch, warn_once
 from fibench.schema import Definition, Solution, Source, Spec
 from fibench.schema.solution import BASELINE_AUTHOR
-from fibench.sweep.variants import SWEPT_DTYPES, Subject
 
 # A host may call `linear` with a matrix that grows, and each size would be a definition.
 MAX_ADAPTED = 500
@@ -48,11 +47,14 @@ class Shelf:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         self._entries: dict[str | Wanted, Entry | str] = {}
-        self._subjects: dict[str, Subject] = {}
 
     @cached_property
     def definitions(self) -> dict[str, Definition]:
         return {definition.name: definition for definition in self.dataset.definitions()}
+
+    @cached_property
+    def _solution_hashes(self) -> dict[str, str]:
+        return {solution.name: solution.hash for solution in self.dataset.solutions()}
 
     def find(self, target: str | Wanted) -> Entry:
         if target not in self._entries:
@@ -77,34 +79,34 @@ class Shelf:
 
     def _described(self, wanted: Wanted) -> Entry:
         family, constants = FAMILIES[wanted.family], dict(wanted.constants)
-        if wanted.dtype not in SWEPT_DTYPES:
+        if wanted.dtype not in VARIANT_DTYPES:
             raise FibenchError(f"the catalog has no {family.name} in {wanted.dtype}")
-        if family.name not in self._subjects:
-            subject = Subject.of_family(self.dataset, family, family.constants)
-            self._subjects[family.name] = subject
-        made = self._subjects[family.name].variant(constants, wanted.dtype)
-        public_name = family.name_pattern.format_map(made.constants)
+        values = {**family.constants, **constants}
+        taken = {name: filed.hash for name, filed in self.definitions.items()}
+        made = with_free_name(with_dtype(with_constants(family, values), wanted.dtype), taken)
+        public_name = family.name_pattern.format_map(values)
         unnamed = {
             value for name, value in constants.items() if f"{{{name}}}" not in family.name_pattern
         }
-        signature = _signature(made.definition)
+        signature = _signature(made)
         alike = [
             filed
             for filed in self.definitions.values()
             if filed.op_type == family.op_type and _signature(filed) == signature
             # A signature does not say what is computed. The code does, or else a public name.
-            if filed.reference == made.definition.reference
+            if filed.reference == made.reference
             or (filed.name == public_name and unnamed <= _literals(filed.reference))
         ]
-        alike.sort(key=lambda filed: (filed.name != made.definition.name, filed.name))
-        definition = alike[0] if alike else made.definition
-        solutions = [] if alike else list(made.solutions.values())
+        alike.sort(key=lambda filed: (filed.name != made.name, filed.name))
+        definition = alike[0] if alike else made
+        own = () if alike else make_solutions(family, values, made)
+        solutions = [with_free_name(solution, self._solution_hashes) for solution in own]
         # A reference is slower than a library, so only the library's own time can stand for it.
         baselines = [BASELINE_AUTHOR]
         if alike and all(
             s.author != BASELINE_AUTHOR for s in self.dataset.solutions(definition.name)
         ):
-            solutions.append(next(make_solutions(family, made.constants, definition)))
+            solutions.append(next(make_solutions(family, values, definition)))
         if wanted.stand_in:
             solutions.append(_as_solution(wanted.stand_in, definition, constants))
             baselines.insert(0, solutions[-1].name)
@@ -113,7 +115,7 @@ class Shelf:
 
 
 def _signature(definition: Definition) -> list[Any]:
-    sizes = const_axes(definition)
+    sizes = definition.const_axes
     return [
         (name, spec.dtype, None if spec.shape is None else [*map(sizes.get, spec.shape)])
         for name, spec in (definition.inputs | definition.outputs).items()

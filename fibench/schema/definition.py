@@ -112,6 +112,10 @@ class Definition(HandWritten):
         return [name for name, axis in self.axes.items() if axis.type == "var"]
 
     @property
+    def const_axes(self) -> dict[str, int]:
+        return {name: axis.value for name, axis in self.axes.items() if axis.value is not None}
+
+    @property
     def results(self) -> dict[str, TensorSpec]:
         """What gets checked: the outputs, then the inputs that are updated in place."""
         return self.outputs | {name: spec for name, spec in self.inputs.items() if spec.in_place}
@@ -168,6 +172,26 @@ def shape_of(spec: TensorSpec, axes: Mapping[str, int]) -> tuple[int, ...]:
 
 def bytes_of(spec: TensorSpec, axes: Mapping[str, int]) -> int:
     return math.prod(shape_of(spec, axes)) * DTYPES[spec.dtype].itemsize
+
+
+def dtype_of(definition: Definition) -> str | None:
+    """The float type of its narrowest input tensor."""
+    specs = definition.inputs.values()
+    floats = (s.dtype for s in specs if s.shape is not None and DTYPES[s.dtype].is_float)
+    return min(floats, key=lambda dtype: DTYPES[dtype].itemsize, default=None)
+
+
+def differentiable(specs: dict[str, TensorSpec]) -> list[str]:
+    """The inputs that get a gradient, or the outputs that get a cotangent."""
+    return [
+        name
+        for name, spec in specs.items()
+        if spec.differentiable
+        and spec.shape is not None
+        and spec.role != "structure"
+        and DTYPES[spec.dtype].is_float
+        and DTYPES[spec.dtype].itemsize > 1
+    ]
 
 
 def _parse(source: str, mode: str) -> None:

@@ -6,6 +6,9 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 
 from fibench.schema.record import LAYOUT_2025, Name, Record, RelativePath, SpeltNonFinite
 
+SWEEP_KEY = "sweep"
+"""The extra key of a generated workload, which says what a sweep made it from."""
+
 
 class RandomInput(Record):
     type: Literal["random", "random_ue8m0"]

@@ -5,20 +5,20 @@ from functools import partial
 from typing import Any
 
 from fibench.catalog.attention.batches import batch_axes, batch_case
-from fibench.catalog.family import const_axes
 from fibench.catalog.kv_append.family import KV_APPEND, append_case
 from fibench.errors import FibenchError
 from fibench.evaluation.evaluator import Evaluator
 from fibench.evaluation.plan import SolutionLike
 from fibench.schema import Definition
-from fibench.sweep.batch_spec import BatchSpec
+from fibench.schema.batch_spec import BatchSpec
+from fibench.schema.definition import dtype_of
 from fibench.sweep.layouts import Made, Shape, is_attention, labelled, require_small_tables
 from fibench.sweep.outcomes import Sweep
 from fibench.sweep.runner import Runner
 from fibench.sweep.sampling import Point
 from fibench.sweep.space import DTYPE, MAX_CASES, Space
 from fibench.sweep.values import ValuesLike, parse_values
-from fibench.sweep.variants import DtypesLike, Subject, Variant, dtype_of, require_few_definitions
+from fibench.sweep.variants import DtypesLike, Subject, Variant, require_few_definitions
 
 _FAMILY = "gqa_paged_prefill"
 _WORKLOADS_OF_A_ROW = 4
@@ -91,7 +91,7 @@ def _on_one_rank(
             )
         heads = heads_per_rank(whole.constants["num_qo_heads"], whole.constants["num_kv_heads"], tp)
         attention = subject.variant(constants | heads, model.get(DTYPE))
-    sizes = const_axes(attention.definition)
+    sizes = attention.definition.const_axes
     if missing := KV_APPEND.constants.keys() - sizes.keys():
         raise FibenchError(f"{subject.base.name} needs a constant axis named {min(missing)}")
     cache = {name: sizes[name] for name in KV_APPEND.constants}
@@ -106,7 +106,7 @@ def _on_one_rank(
 
 def _shape(point: Point, model: str, operation: str, variant: Variant, spec: BatchSpec) -> Shape:
     definition = variant.definition
-    page_size = const_axes(definition)["page_size"]
+    page_size = definition.const_axes["page_size"]
     try:
         require_small_tables(max(spec.pages(page_size), spec.queries))
     except FibenchError as error:

@@ -11,22 +11,20 @@ from typing import Any, NamedTuple
 
 from fibench.catalog.attention.batches import batch_axes, batch_case, takes_batches
 from fibench.catalog.families import matching_family, with_family_rules
-from fibench.catalog.family import Case, const_axes
+from fibench.catalog.family import Case
 from fibench.catalog.records import make_workload, workload_id
 from fibench.catalog.traffic import skewed_lengths
 from fibench.dataset.workload_check import broken_constraints, is_checkable, workload_faults
 from fibench.errors import FibenchError
 from fibench.schema import DTYPES, BlobInput, Definition, Workload
+from fibench.schema.batch_spec import MAX_SEQUENCES, MAX_VALUE
 from fibench.schema.definition import bytes_of
-from fibench.sweep.batch_spec import MAX_SEQUENCES
+from fibench.schema.workload import SWEEP_KEY
 from fibench.sweep.filing import SUFFIX
 from fibench.sweep.sampling import Point
-from fibench.sweep.values import MAX_VALUE
 from fibench.sweep.variants import Subject, Variant
 
 MAX_TABLE_ENTRIES = 1 << 22
-LABEL = "sweep"
-"""The key of a made workload that says what it was made from."""
 
 Made = tuple[Workload, dict[str, bytes]]
 
@@ -46,7 +44,7 @@ class Shape:
     @property
     def nbytes(self) -> int:
         definition = self.variant.definition
-        axes = {**self.axes, **const_axes(definition)}
+        axes = {**self.axes, **definition.const_axes}
         specs = definition.inputs | definition.outputs
         return sum(bytes_of(spec, axes) for spec in specs.values())
 
@@ -82,7 +80,7 @@ class Sequences:
         definition = self._variant.definition
         count, new = sizes["batch_size"], sizes.get("q_len", 1)
         cached = sizes["kv_len"] - 1 if "kv_len" in sizes else sizes["prefix_len"]
-        page_size = const_axes(definition).get("page_size", 1)
+        page_size = definition.const_axes.get("page_size", 1)
         axes = batch_axes(page_size, count, count * new, count * -(-(cached + new) // page_size))
         require_small_tables(axes["num_kv_indices"])
 
@@ -129,7 +127,7 @@ class FreeAxes:
 
     def shape(self, point: Point, sizes: dict[str, int]) -> Shape:
         definition = self._variant.definition
-        values = const_axes(definition) | sizes
+        values = definition.const_axes | sizes
         for axis, (formula, is_least) in self._rules.items():
             try:
                 needed = math.ceil(eval(formula, {"__builtins__": {}}, values))
@@ -139,7 +137,7 @@ class FreeAxes:
         axes = {axis: values[axis] for axis in definition.var_axes}
         fields: Case = {"axes": axes, "inputs": self._inputs}
         workload = self._known.get(frozenset(axes.items())) or Workload.model_validate(
-            fields | {"uuid": str(workload_id(definition, fields)), LABEL: {}}
+            fields | {"uuid": str(workload_id(definition, fields)), SWEEP_KEY: {}}
         )
         case = (definition, workload, self._root)
         if faults := workload_faults(*case) or broken_constraints(*case):
@@ -161,8 +159,8 @@ def is_attention(definition: Definition) -> bool:
 
 
 def labelled(definition: Definition, case: Case, label: Mapping[str, Any]) -> Made:
-    workload, blobs = make_workload(definition, case | {LABEL: label})
-    return Workload.model_validate(workload.to_dict() | {LABEL: label}), blobs
+    workload, blobs = make_workload(definition, case | {SWEEP_KEY: label})
+    return Workload.model_validate(workload.to_dict() | {SWEEP_KEY: label}), blobs
 
 
 def require_small_tables(entries: int) -> None:
@@ -174,7 +172,7 @@ def _own_workloads(subject: Subject) -> list[Workload]:
     """What earlier sweeps added must not change what this one draws."""
     dataset, name = subject.dataset, subject.base.name
     filed = [] if subject.is_by_family else dataset.workloads(name)
-    own = [workload for workload in filed if not hasattr(workload, LABEL)]
+    own = [workload for workload in filed if not hasattr(workload, SWEEP_KEY)]
     if not subject.family:
         return own or filed[:1]
     # A sweep files one of the family's cases as it is, with no label.

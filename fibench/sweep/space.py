@@ -7,7 +7,6 @@ from math import prod
 from random import Random
 from typing import Any
 
-from fibench.catalog.family import const_axes
 from fibench.errors import FibenchError, did_you_mean
 from fibench.sweep.layouts import Shape, Size, layouts_of
 from fibench.sweep.outcomes import LeftOut
@@ -160,7 +159,7 @@ class Space:
         if size := self.sizes.get(name):
             if not all(type(v) is int and size.least <= v <= size.most for v in values.listed):
                 raise FibenchError(f"{name} takes whole numbers from {size.least} to {size.most:,}")
-        elif name in const_axes(base) and not self.subject.family:
+        elif name in base.const_axes and not self.subject.family:
             raise FibenchError(
                 f"{name} is constant in {base.name}, whose reference may rely on its value. "
                 "Only a catalog family's constants can be swept; name one with --family"

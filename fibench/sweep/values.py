@@ -8,9 +8,9 @@ from itertools import islice
 from numbers import Integral, Real
 
 from fibench.errors import FibenchError
+from fibench.schema.batch_spec import MAX_VALUE, whole_number
 
 MAX_VALUES = 1000
-MAX_VALUE = 2**31 - 1
 ValuesLike = str | float | Iterable[float]
 
 _WHOLE = r"[0-9]{1,10}k?"
@@ -24,11 +24,6 @@ class Values:
     """In rising order, without repeats."""
     is_span: bool = False
     """It is one range with no factor, so a sample may take any value between its ends."""
-
-
-def whole_number(text: str) -> int:
-    """Digits, which a final k multiplies by 1024."""
-    return int(text.removesuffix("k")) * (1024 if text.endswith("k") else 1)
 
 
 def parse_values(name: str, given: ValuesLike) -> Values:

@@ -8,7 +8,7 @@ import pytest
 
 from fibench import Trace
 from fibench.dataset.writing import append_lines
-from fibench.sweep.batch_spec import BatchSpec
+from fibench.schema.batch_spec import BatchSpec
 from tests.support.toys import DOUBLE, write_dataset
 
 

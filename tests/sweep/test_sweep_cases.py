@@ -15,7 +15,7 @@ from fibench.catalog import FAMILIES, define
 from fibench.catalog.kv_append.family import append_case
 from fibench.dataset.workload_check import broken_constraints, workload_faults
 from fibench.dataset.writing import write_file
-from fibench.sweep.batch_spec import BatchSpec, Segment
+from fibench.schema.batch_spec import BatchSpec, Segment
 from fibench.sweep.batches import heads_per_rank
 from fibench.sweep.sampling import cover_pairs, coverage, telling_sizes
 from fibench.sweep.shrinking import MAX_PROBES, shrink

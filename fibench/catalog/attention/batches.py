@@ -1,7 +1,7 @@
 """A valid attention workload for any list of sequences."""
 
 from fibench.catalog.attention.workloads import page_tables, softmax_scale
-from fibench.catalog.family import Case, const_axes
+from fibench.catalog.family import Case
 from fibench.catalog.traffic import offsets
 from fibench.schema import Definition
 
@@ -27,7 +27,7 @@ def batch_axes(page_size: int, sequences: int, queries: int, pages: int) -> dict
 
 def batch_case(definition: Definition, queries: list[int], lengths: list[int]) -> Case:
     """Each sequence has `lengths` keys, of which the last `queries` are new."""
-    constants = const_axes(definition)
+    constants = definition.const_axes
     page_size = constants.get("page_size", 1)
     pages = sum(-(-length // page_size) for length in lengths)
     case: Case = batch_axes(page_size, len(lengths), sum(queries), pages)

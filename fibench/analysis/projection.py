@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fibench.sweep.batch_spec import BatchSpec
+from fibench.schema.batch_spec import BatchSpec
 
 _REPRESENTATION = "one_fused_call_split_by_its_pure_prefill_and_decode_times"
 

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import NamedTuple, Self
 
 from fibench.errors import FibenchError
-from fibench.sweep.values import MAX_VALUE, whole_number
 
+MAX_VALUE = 2**31 - 1
 MAX_SEGMENTS = 256
 MAX_SEQUENCES = 65_536
 _SEGMENT = re.compile(r"([0-9]{1,10})?q([0-9]{1,10}k?)(?:s([0-9]{1,10}k?))?")
@@ -78,6 +78,11 @@ class BatchSpec:
         """The new tokens, and the lengths."""
         spread = [segment for segment in self.segments for _ in range(segment.sequences)]
         return [segment.queries for segment in spread], [segment.length for segment in spread]
+
+
+def whole_number(text: str) -> int:
+    """Digits, which a final k multiplies by 1024."""
+    return int(text.removesuffix("k")) * (1024 if text.endswith("k") else 1)
 
 
 def _segment(text: str) -> Segment:

@@ -8,7 +8,6 @@ from pathlib import Path
 from fibench.schema import Solution
 
 _INSTALL = {
-    "cupti": "pip install cupti-python",
     "cutlass": "pip install nvidia-cutlass-dsl",
     "fla": "pip install fla-core",
     "flash_attn": "pip install flash-attn",

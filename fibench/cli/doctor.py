@@ -17,6 +17,7 @@ from fibench.evaluation.confinement import confinement_gap, landlock_version
 from fibench.evaluation.evaluator import evaluate
 from fibench.profiling.session import find_tool
 from fibench.schema import Definition, Evaluation, Solution, Workload
+from fibench.timing.nvml import query
 
 _PROBE = "def run(x):\n    return x + x\n"
 
@@ -38,18 +39,14 @@ def examine() -> list[Finding]:
 
 
 def _driver() -> Finding:
-    try:
-        pynvml.nvmlInit()
-        names = [
-            pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(index))
-            for index in range(pynvml.nvmlDeviceGetCount())
-        ]
-        return Finding("driver", "ok", f"{pynvml.nvmlSystemGetDriverVersion()}: {', '.join(names)}")
-    except pynvml.NVMLError as error:
+    query(pynvml.nvmlInit)
+    if not (count := query(pynvml.nvmlDeviceGetCount)):
         remedy = "install NVIDIA's driver; in a container, start it with --gpus all"
-        return Finding(
-            "driver", "limited", f"no GPU, so only the CPU is a device ({error})", remedy
-        )
+        return Finding("driver", "limited", "no GPU, so only the CPU is a device", remedy)
+    handles = [query(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    names = [handle and query(pynvml.nvmlDeviceGetName, handle) for handle in handles]
+    version = query(pynvml.nvmlSystemGetDriverVersion) or "unknown version"
+    return Finding("driver", "ok", f"{version}: {', '.join(name or 'a GPU' for name in names)}")
 
 
 def _cache() -> Finding:
@@ -89,9 +86,8 @@ def _compilers() -> Iterator[Finding]:
 
 
 def _profilers() -> Iterator[Finding]:
-    toolkit, bindings = "install the CUDA toolkit, or set CUDA_HOME", find_spec("cupti")
+    toolkit = "install the CUDA toolkit, or set CUDA_HOME"
     tools = {
-        "cupti-python": (bindings and bindings.origin, "profile", "pip install cupti-python"),
         "ncu": (find_tool("ncu"), "profile --ncu", toolkit),
         "sanitizer": (find_tool("compute-sanitizer"), "sanitize", toolkit),
     }
@@ -120,9 +116,11 @@ def _trial_run(has_gpu: bool) -> Iterator[Finding]:
         return
     yield Finding("evaluation", "ok", f"a trial passed on {hardware}, with torch {libs['torch']}")
     if evaluation.performance.kernel_gpu_ms_status == "ok":
-        yield Finding("cupti", "ok", "cold times come from torch's CUPTI library")
+        yield Finding("cupti", "ok", "cold times and profiles come from torch's CUPTI library")
     elif "cuda" in libs:
-        detail = "unavailable, so cold times come from CUDA events and are a few µs too long"
+        detail = (
+            "unavailable, so `fibench profile` cannot run, and cold times are a few µs too long"
+        )
         remedy = "run under no other profiler"
         yield Finding("cupti", "limited", detail, remedy)
 

@@ -64,11 +64,13 @@ class MeasuredPeaks:
             return None
         finally:
             torch.cuda.empty_cache()
-        conditions = self._gpu.conditions(own_processes=0)
-        is_slowed = set(conditions.throttled_by) - {"power_cap"}
-        if kind == "memory" and rate < _LEAST_OF_BUS * self._gpu.bytes_per_ms * 1e3:
-            return rate
-        if not is_slowed:
+        # A rate that may be too low serves this process only. The next one measures again.
+        causes = self._gpu.conditions(own_processes=0).throttled_by
+        is_sound = causes is not None and set(causes) <= {"power_cap"}
+        if kind == "memory":
+            bus = self._gpu.bytes_per_ms
+            is_sound &= bus is not None and rate >= _LEAST_OF_BUS * bus * 1e3
+        if is_sound:
             with suppress(FibenchError):
                 write_file(self._folder / kind, repr(rate).encode())
         return rate

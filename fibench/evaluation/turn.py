@@ -150,7 +150,7 @@ class Turn:
         conditions = self._conditions
         if conditions and _is_passing_throttle(conditions) and not self._has_cooled:
             self._has_cooled, self._observed_at = True, -math.inf
-            time.sleep(0 if "idle" in conditions.throttled_by else _COOLING_S)
+            time.sleep(0 if "idle" in (conditions.throttled_by or ()) else _COOLING_S)
             exam, performance = self._sit(case, pass_, 2)
             conditions = self._conditions
         assert self._worker
@@ -212,7 +212,7 @@ class Turn:
         self._retire()
         pool.settle()
         others = gpu.conditions(own_processes=1 + pool.size).other_processes
-        return bool(others) and gpu.is_contended()
+        return others != 0 and gpu.is_contended()
 
     def _observe(self) -> None:
         gpu, now = self._bench.gpu, time.monotonic()
@@ -344,13 +344,13 @@ def _holds_spare() -> bool:
 
 def _is_passing_throttle(conditions: Conditions) -> bool:
     """The power cap is the steady state of a busy GPU, so waiting would not help."""
-    return bool(set(conditions.throttled_by) - {"power_cap"})
+    return bool(set(conditions.throttled_by or ()) - {"power_cap"})
 
 
 def _disturbances(conditions: Conditions) -> list[str]:
     found = []
     if _is_passing_throttle(conditions):
-        causes = ", ".join(conditions.throttled_by)
+        causes = ", ".join(conditions.throttled_by or ())
         found.append(f"the GPU was throttled ({causes}), so its times may be too long")
     if conditions.other_processes:
         found.append("another process was using the GPU, so its times may be too long")

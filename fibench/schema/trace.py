@@ -64,11 +64,11 @@ class Measurement(Record):
 
 
 class Conditions(Record):
-    """The state of the GPU while it was timed."""
+    """The state of the GPU while it was timed. What the driver does not report is absent."""
 
-    sm_clock_mhz: int
-    throttled_by: list[str]
-    other_processes: int
+    sm_clock_mhz: int | None = None
+    throttled_by: list[str] | None = None
+    other_processes: int | None = None
 
 
 class Performance(Record):

@@ -1,4 +1,4 @@
-"""What a GPU can do at best, and what state it is in."""
+"""The device's name and libraries, what a GPU can do at best, and what state it is in."""
 
 import fcntl
 import os
@@ -9,12 +9,15 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import pynvml
 import torch
 
 from fibench.build.toolchain import cuda_architecture
 from fibench.schema import Conditions
+from fibench.timing.driver import cu, spin
+from fibench.timing.nvml import find_device, query
 
 _THROTTLES = {
     pynvml.nvmlClocksEventReasonSwPowerCap: "power_cap",
@@ -38,12 +41,13 @@ _LIBRARIES = {
 
 
 def visible_gpu(device: str | None) -> str:
+    """The value of CUDA_VISIBLE_DEVICES under which a process sees only this device."""
     if device == "cpu":
         return ""
     index = int((device or "").partition(":")[2] or 0)
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return str(index)
-    return dict(enumerate(listed.split(","))).get(index, "")
+    return dict(enumerate(listed.split(","))).get(index, "").strip()
 
 
 def processor() -> str:
@@ -62,34 +66,43 @@ def library_versions(has_gpu: bool) -> dict[str, str]:
 
 
 class Gpu:
-    """The one visible GPU."""
+    """The one visible GPU or MIG instance. What NVML cannot say of it is None, never a guess."""
 
     def __init__(self) -> None:
         self.properties = torch.cuda.get_device_properties(0)
-        self.uuid = f"GPU-{self.properties.uuid}"
-        major = self.properties.major
-        self.architecture = cuda_architecture(major, self.properties.minor)
-        pynvml.nvmlInit()
-        self._handle = pynvml.nvmlDeviceGetHandleByUUID(self.uuid)
-        self._max_mhz = pynvml.nvmlDeviceGetMaxClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
-        memory_mhz = pynvml.nvmlDeviceGetMaxClockInfo(self._handle, pynvml.NVML_CLOCK_MEM)
-        bus_bytes = pynvml.nvmlDeviceGetMemoryBusWidth(self._handle) / 8
-        self.bytes_per_ms = 2 * memory_mhz * 1e3 * bus_bytes
-        # The fastest tensor-core mode of each generation: FP8 or FP4, with sparsity.
-        per_cycle = 65_536 if major >= 10 else 16_384
-        self.flops_per_ms = per_cycle * self.properties.multi_processor_count * self._max_mhz * 1e3
+        self.architecture = cuda_architecture(self.properties.major, self.properties.minor)
+        # Processes are an instance's own. Clocks and the memory bus are those of its whole GPU.
+        self.uuid, self._instance, self._board = find_device(
+            str(self.properties.uuid), visible_gpu("cuda:0")
+        )
+        self._max_mhz = self._ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM)
+        memory_mhz = self._ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_MEM)
+        # A GB10 refuses the memory clock, and says that its bus is 0 bits wide.
+        bus_bits = self._ask(pynvml.nvmlDeviceGetMemoryBusWidth)
+        self.bytes_per_ms: float | None = None
+        if memory_mhz and bus_bits:
+            self.bytes_per_ms = 2 * memory_mhz * 1e3 * bus_bits / 8
 
     def least_ms(self, flops: int, moved_bytes: int) -> float:
         """A time that no kernel can beat, whatever L2 already holds."""
-        from_memory = max(moved_bytes - self.properties.L2_cache_size, moved_bytes / _L2_ADVANTAGE)
-        # Memory can be overclocked, and clocks are read with some error.
-        return max(_LAUNCH_MS, flops / self.flops_per_ms, 0.8 * from_memory / self.bytes_per_ms)
+        bounds, properties = [_LAUNCH_MS], self.properties
+        if self._max_mhz:
+            # The fastest tensor-core mode of each generation: FP8 or FP4, with sparsity.
+            per_cycle = properties.multi_processor_count * (
+                65_536 if properties.major >= 10 else 16_384
+            )
+            bounds.append(flops / (per_cycle * self._max_mhz * 1e3))
+        if self.bytes_per_ms:
+            from_memory = max(moved_bytes - properties.L2_cache_size, moved_bytes / _L2_ADVANTAGE)
+            # Memory can be overclocked, and clocks are read with some error.
+            bounds.append(0.8 * from_memory / self.bytes_per_ms)
+        return max(bounds)
 
     def is_contended(self) -> bool:
         """Whether another process is at work on it: its turns stretch a row of equal kernels."""
         events = [torch.cuda.Event(enable_timing=True) for _ in range(_SPINS + 1)]
         for event in events:
-            torch.cuda._sleep(int(_SPIN_MS * self._max_mhz * 1e3))
+            spin(_SPIN_MS)
             event.record()
         events[-1].synchronize()
         times = [start.elapsed_time(end) for start, end in pairwise(events)]
@@ -97,17 +110,39 @@ class Gpu:
 
     def conditions(self, own_processes: int) -> Conditions:
         """Processes are counted, not named, since a container sees other ids than NVML does."""
-        mask = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
-        mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
-        causes = {cause for bit, cause in _THROTTLES.items() if mask & bit}
-        if mask & pynvml.nvmlClocksEventReasonGpuIdle and mhz < 0.8 * self._max_mhz:
-            causes.add("idle")
-        processes = len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle))
-        return Conditions(
-            sm_clock_mhz=mhz,
-            throttled_by=sorted(causes),
-            other_processes=max(0, processes - own_processes),
-        )
+        mask = self._ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
+        mhz = self._ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM)
+        known: dict[str, Any] = {"sm_clock_mhz": mhz} if mhz else {}
+        if mask is not None:
+            causes = {cause for bit, cause in _THROTTLES.items() if mask & bit}
+            is_slow = mhz and self._max_mhz and mhz < 0.8 * self._max_mhz
+            if is_slow and mask & pynvml.nvmlClocksEventReasonGpuIdle:
+                causes.add("idle")
+            known["throttled_by"] = sorted(causes)
+        if self._instance is not None:
+            processes = query(pynvml.nvmlDeviceGetComputeRunningProcesses, self._instance)
+            if processes is not None:
+                known["other_processes"] = max(0, len(processes) - own_processes)
+        return Conditions(**known)
+
+    def _ask(self, function: Callable[..., int], *arguments: int) -> Any:
+        return None if self._board is None else query(function, self._board, *arguments)
+
+
+class L2Flusher:
+    """Evicts everything from the L2 cache, by reading a buffer of twice its size."""
+
+    def __init__(self) -> None:
+        cache_bytes = torch.cuda.get_device_properties(0).L2_cache_size
+        # Summed by rows, so that the flush is a single kernel.
+        self._l2_flush_buffer = torch.zeros(2 * cache_bytes // 4096, 1024, device="cuda")
+        self._sums = self._l2_flush_buffer.sum(1)
+
+    def flush(self) -> None:
+        # Pinned lines would outlast the flush. GPUs that cannot pin any refuse this call.
+        cu.cuCtxResetPersistingL2Cache()
+        # Reading leaves clean lines. Writing would make the kernel pay for their write-back.
+        torch.sum(self._l2_flush_buffer, 1, out=self._sums)
 
 
 @contextmanager

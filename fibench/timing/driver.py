@@ -1,11 +1,12 @@
 """The few CUDA driver calls that torch does not offer."""
 
+from functools import cache
 from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
 
-__all__ = ["checked", "cu", "new_stream"]
+__all__ = ["checked", "cu", "new_stream", "spin"]
 
 
 class DriverError(RuntimeError):
@@ -28,3 +29,14 @@ def new_stream() -> torch.cuda.Stream:
     It is a blocking one: code that launches on the legacy default stream stays in order with it.
     """
     return torch.cuda.ExternalStream(int(checked(cu.cuStreamCreate(0))))
+
+
+def spin(milliseconds: float) -> None:
+    """Keeps the current stream busy for about this long."""
+    torch.cuda._sleep(int(milliseconds * _cycles_per_ms()))
+
+
+@cache
+def _cycles_per_ms() -> int:
+    clock_rate = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
+    return int(checked(cu.cuDeviceGetAttribute(clock_rate, 0)))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fibench.timing.cupti import Activity, Recorder
+from fibench.timing.cupti import Buffer, Recorder, read_activities
 from fibench.timing.driver import checked, cu
 
 
@@ -26,14 +26,15 @@ class Graph:
         self, call: Callable[[], object], stream: torch.cuda.Stream, recorder: Recorder | None
     ) -> None:
         self._chains: dict[int, Any] = {}
-        recording: AbstractContextManager[list[Activity]]
+        recording: AbstractContextManager[list[Buffer]]
         recording = recorder.recording() if recorder else nullcontext([])
-        with recording as activities:
+        with recording as buffers:
             with torch.cuda.stream(stream):
                 torch.cuda._sleep(1)
                 torch.cuda.synchronize()
                 self._graph = _capture(call)
             torch.cuda.synchronize()
+        activities = read_activities(buffers)
         # Beginning a capture runs a little work of torch's own on the capturing stream.
         if any(activity.stream != activities[0].stream for activity in activities):
             raise WorkOutsideGraph

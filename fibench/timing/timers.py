@@ -7,8 +7,9 @@ from time import perf_counter
 import torch
 
 from fibench.failures import Failure
-from fibench.timing.cupti import Activity, Recorder
-from fibench.timing.driver import checked, cu, new_stream
+from fibench.timing.cupti import Activity, Recorder, read_activities
+from fibench.timing.device import L2Flusher
+from fibench.timing.driver import checked, cu, new_stream, spin
 
 Call = Callable[[], object]
 Between = Callable[[int], None]
@@ -63,21 +64,16 @@ class HostClocks:
 
 class GpuClocks(HostClocks):
     def __init__(self) -> None:
-        properties = torch.cuda.get_device_properties(0)
-        self._cycles_per_ms = checked(
-            cu.cuDeviceGetAttribute(cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 0)
-        )
-        # Summed by rows, so that the flush is a single kernel.
-        self._ballast = torch.zeros(2 * properties.L2_cache_size // 4096, 1024, device="cuda")
-        self._sums = self._ballast.sum(1)
+        self._l2 = L2Flusher()
         self._default_stream, self._own_stream = torch.cuda.default_stream(), new_stream()
         self._events: list[torch.cuda.Event] = []
-        torch.cuda._sleep(1)
+        # Loads its kernel and reads the clock rate, before anything is timed.
+        spin(0.001)
         try:
             self.recorder = Recorder()
-            with self.recorder.recording() as activities:
+            with self.recorder.recording() as buffers:
                 self._prepare(lambda _: None, 0, cold=True)
-            self._flush = activities[-1]
+            self._flush = read_activities(buffers)[-1]
             self.cupti_status = "ok"
         except Exception:
             self.recorder, self.cupti_status = None, "cupti_fallback:cuda_events"
@@ -104,13 +100,13 @@ class GpuClocks(HostClocks):
         """From a call's first GPU activity to its last, after a flush of L2."""
         if not self.recorder:
             return self.events(call, count, between, cold=True)
-        with self.recorder.recording() as activities:
+        with self.recorder.recording() as buffers:
             for index in range(count):
                 self._prepare(between, index, cold=True)
                 call()
                 self.synchronize()
             self._prepare(between, count, cold=False)
-        calls = self._split(activities)
+        calls = self._split(read_activities(buffers))
         if len(calls) != count:
             raise Failure("tampering", "CUPTI's records are incomplete; is a profiler running?")
         spans = [max(a.end_ns for a in own) - own[0].start_ns if own else 0 for own in calls]
@@ -123,11 +119,11 @@ class GpuClocks(HostClocks):
         events = self._take_events(2 * count)
         pairs = list(zip(events[::2], events[1::2], strict=True))
         torch.cuda.set_stream(self._default_stream)
-        self._block(min(_QUEUE_MS * count, _MAX_BLOCK_MS))
+        spin(min(_QUEUE_MS * count, _MAX_BLOCK_MS))
         for index, (start, end) in enumerate(pairs):
             between(index)
             if cold:
-                self._flush_l2()
+                self._l2.flush()
             start.record(self._default_stream)
             replay()
             end.record(self._default_stream)
@@ -135,9 +131,6 @@ class GpuClocks(HostClocks):
         self.synchronize()
         times = [start.elapsed_time(end) for start, end in pairs]
         return Samples("cuda_events", times, times)
-
-    def _block(self, milliseconds: float) -> None:
-        torch.cuda._sleep(int(milliseconds * self._cycles_per_ms))
 
     def _take_events(self, count: int) -> list[torch.cuda.Event]:
         missing = count - len(self._events)
@@ -150,16 +143,10 @@ class GpuClocks(HostClocks):
         try:
             between(index)
             if cold:
-                self._flush_l2()
+                self._l2.flush()
         finally:
             torch.cuda.set_stream(self._default_stream)
         self.synchronize()
-
-    def _flush_l2(self) -> None:
-        # Pinned lines would outlast the flush. GPUs that cannot pin any refuse this call.
-        cu.cuCtxResetPersistingL2Cache()
-        # Reading leaves clean lines. Writing would make the kernel pay for their write-back.
-        torch.sum(self._ballast, 1, out=self._sums)
 
     def _split(self, activities: list[Activity]) -> list[list[Activity]]:
         """Everything from one flush to the next belongs to a call, whichever thread began it."""

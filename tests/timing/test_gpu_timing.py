@@ -203,7 +203,7 @@ def test_busy_neighbour_gets_no_solution_blamed_and_no_forger_passed(gpu):
 
 
 def test_two_evaluators_take_turns_and_one_without_cupti_says_so(gpu, tmp_path, monkeypatch):
-    hiding = "import fibench.timing.cupti as activity; activity._LIBRARY = 'absent.so'"
+    hiding = "import fibench.timing.cupti as cupti; cupti._LIBRARY = 'absent.so'"
     (tmp_path / "sitecustomize.py").write_text(hiding)
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
     source = "import time\nprint(time.time())\ntime.sleep(0.5)\n" + HONEST_DOUBLE

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from itertools import count
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, overload
@@ -139,6 +139,9 @@ def explain(subject: Any = None, /, *args: Any, **kwargs: Any) -> Explanation | 
     """
     if subject is None:
         return list(active.applier.history) if active.applier else []
+    # FlashInfer's `run_return_lse` is `run` with one argument given.
+    if isinstance(subject, partial):
+        return explain(subject.func, *subject.args, *args, **subject.keywords | kwargs)
     if inspect.ismethod(subject):
         subject, args = subject.__func__, (subject.__self__, *args)
     if not isinstance(subject, str) and subject in explainers:

@@ -131,6 +131,8 @@ class Site:
             return applier.explain(entry, call, values, owns_structure=binding.owns_structure)
         except Mismatch as mismatch:
             return Explanation(name, str(mismatch))
+        except Exception as error:
+            return Explanation(name, f"it is left to the original function: {error!r}")
 
     def forget(self) -> None:
         self._last = _Route(())

@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.manual import ROOT
 
@@ -33,3 +35,15 @@ def test_wheel_can_lay_out_a_dataset_and_evaluate_it(tmp_path):
             "batch_size=1",
         )
     assert str(site / "fibench") in failed.value.output
+
+
+def test_the_oldest_safetensors_that_is_allowed_knows_fp4():
+    """0.5.3 refuses a whole file that holds an F4 tensor, and 0.6.1 is the next release."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = {one.name: one.specifier for one in map(Requirement, project["dependencies"])}
+    assert "0.5.3" not in required["safetensors"]
+
+
+def test_nothing_that_is_installed_replaces_torchs_cupti():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert "cupti" not in str([project["dependencies"], project["optional-dependencies"]])

@@ -12,6 +12,8 @@ import fibench
 from fibench import Dataset
 from fibench.catalog import define
 from fibench.dataset.validation import validate
+from fibench.runtime.adapters import patching
+from tests.support import scripted_flashinfer
 from tests.support.toys import solve, write_dataset
 from tests.support.verdicts import record
 
@@ -188,6 +190,111 @@ def test_attention_on_a_gpu(round_trip, heads):
     q, k, v = (normal(2, 9, count, 64).transpose(1, 2) for count in (*heads, heads[1]))
     options = {"is_causal": True, "enable_gqa": True}
     assert round_trip(lambda: F.scaled_dot_product_attention(q, k, v, **options), "cuda", 0.03)
+
+
+def test_explain_gives_a_reason_for_any_call_that_is_declined(tmp_path):
+    x = torch.ones(4, 4)
+    define(tmp_path, "gemm", {"N": 4, "K": 4})
+    with fibench.enable_apply(tmp_path):
+        for function, arguments, keywords in (
+            (F.linear, (x,), {}),
+            (F.linear, (x, x), {"out": x}),
+            (F.linear, (x, None), {}),
+            (F.rms_norm, (x, 4, x[0], 1e-6), {}),
+            (F.scaled_dot_product_attention, (x[0], x[0], x[0]), {}),
+            ("gemm_n4_k4", ([], {}), {}),
+        ):
+            explanation = fibench.explain(function, *arguments, **keywords)
+            assert explanation.reason
+            assert not explanation.solution
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Imports a stand-in for FlashInfer, and forgets the modules that were bound to it."""
+
+    def install(*, is_grouped):
+        for name, module in scripted_flashinfer.modules(is_grouped=is_grouped).items():
+            monkeypatch.setitem(sys.modules, name, module)
+        return sys.modules["flashinfer"]
+
+    yield install
+    sys.modules.pop("fibench.runtime.adapters.flashinfer_calls", None)
+    patching._wrapper.cache_clear()
+
+
+def latent_inputs():
+    sizes = {
+        "q_nope": (2, 4, 32),
+        "q_pe": (2, 4, 8),
+        "ckv_cache": (9, 1, 32),
+        "kpe_cache": (9, 1, 8),
+    }
+    inputs = {name: torch.randn(size).bfloat16() for name, size in sizes.items()}
+    tables = {"kv_indptr": [0, 2, 5], "kv_indices": [4, 1, 7, 2, 0]}
+    return inputs | {name: torch.tensor(t).int() for name, t in tables.items()} | {"sm_scale": 0.2}
+
+
+def latent_baseline(root):
+    constants = {"num_qo_heads": 4, "head_dim_ckv": 32, "head_dim_kpe": 8, "page_size": 1}
+    definition, scope = define(root, "mla_paged_decode", constants), {}
+    exec(Dataset(root).solution(f"flashinfer_{definition.name}").entry_source.content, scope)
+    scope["WORKSPACE_BYTES"] = 1
+    return definition, scope
+
+
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_the_mla_baseline_and_adapter_take_each_flashinfer(
+    round_trip, scripted, tmp_path_factory, is_grouped
+):
+    scripted(is_grouped=is_grouped)
+    (definition, baseline), inputs = (
+        latent_baseline(tmp_path_factory.mktemp("own")),
+        latent_inputs(),
+    )
+
+    def step():
+        return baseline["run"](**inputs, **baseline["setup"](**inputs))
+
+    assert round_trip(step, tolerance=0.02) == definition.name
+
+
+def test_mla_takes_packed_and_redundant_tensors(round_trip, scripted, tmp_path_factory):
+    scripted(is_grouped=True)
+    (_, baseline), inputs = latent_baseline(tmp_path_factory.mktemp("own")), latent_inputs()
+    q, cache = (inputs["q_nope"], inputs["q_pe"]), (inputs["ckv_cache"], inputs["kpe_cache"])
+    packed = torch.cat(q, -1)
+
+    def step():
+        wrapper = baseline["setup"](**inputs)["plan"]
+        forms = (packed, (packed, q), (q, packed))
+        return [wrapper.run(query=form, kv_cache=cache, return_lse=True) for form in forms]
+
+    assert round_trip(step, tolerance=0.02)
+
+
+def test_explain_says_why_a_newer_flashinfers_call_is_declined(scripted, tmp_path):
+    library = scripted(is_grouped=True)
+    (_, baseline), inputs = latent_baseline(tmp_path), latent_inputs()
+    q, cache = (inputs["q_nope"], inputs["q_pe"]), (inputs["ckv_cache"], inputs["kpe_cache"])
+
+    def reason(function, *arguments, **keywords):
+        return fibench.explain(function, *arguments, **keywords).reason
+
+    with fibench.enable_apply(tmp_path):
+        wrapper = baseline["setup"](**inputs)["plan"]
+        assert "not contiguous" in reason(wrapper.run, query=q, kv_cache=torch.cat(cache, -1))
+        assert "its sinks" in reason(wrapper.run, query=q, kv_cache=cache, sinks=q[0])
+        assert "in that way" in reason(wrapper.run, *q, query=q, kv_cache=cache)
+        assert "does not take these" in reason(wrapper.run, *q, *cache, q[0])
+        wrapper._input_contract.output_dtype = torch.float16
+        assert "another dtype" in reason(wrapper.run, query=q, kv_cache=cache)
+        decode = library.BatchDecodeWithPagedKVCacheWrapper()
+        decode._q_len_per_req = 2
+        assert "its q_len_per_req" in reason(decode.run_return_lse, q[0], cache)
+        rows = q[0][0]
+        assert "its backend" in reason(library.rmsnorm, rows, rows[0], backend="cute")
+        assert reason(library.rmsnorm, rows, rows[0], backend="auto").endswith("tracing creates it")
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from fibench.catalog.attention.tables import last_page_lengths, query_offsets, s
 WORKSPACE_BYTES = 512 << 20
 # The decode kernel is compiled for these numbers of query heads to a KV head.
 DECODE_GROUP_SIZES = (1, 2, 3, 4, 8)
+# FlashInfer 0.7 groups the MLA wrapper's arguments, and is to drop the separate ones of 0.6.
+GROUPS_MLA_ARGUMENTS = hasattr(flashinfer.mla, "MLAPlanMetadata")
 
 
 def new_workspace(like: Tensor) -> Tensor:
@@ -87,11 +89,22 @@ def plan_latent(
 ) -> Any:
     _, page_size, head_dim_ckv = ckv_cache.shape
     wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(new_workspace(q_pe))
+    tables = {
+        "qo_indptr": query_offsets(kv_indptr, qo_indptr),
+        "kv_indptr": kv_indptr,
+        "kv_indices": kv_indices,
+        "kv_len_arr": sequence_lengths(kv_indptr, kv_last_page_len, page_size),
+    }
+    layout: dict[str, Any] = tables
+    if GROUPS_MLA_ARGUMENTS:
+        layout = {
+            "metadata": flashinfer.mla.MLAPlanMetadata.csr(**tables),
+            "query_layout": "split",
+            "kv_cache_layout": "split",
+            "lse_mode": "base2",
+        }
     wrapper.plan(
-        query_offsets(kv_indptr, qo_indptr),
-        kv_indptr,
-        kv_indices,
-        sequence_lengths(kv_indptr, kv_last_page_len, page_size),
+        **layout,
         num_heads=q_pe.shape[1],
         head_dim_ckv=head_dim_ckv,
         head_dim_kpe=q_pe.shape[2],
@@ -107,4 +120,6 @@ def plan_latent(
 def run_latent(
     q_nope: Tensor, q_pe: Tensor, ckv_cache: Tensor, kpe_cache: Tensor, plan: Any
 ) -> Any:
+    if GROUPS_MLA_ARGUMENTS:
+        return plan.run(query=(q_nope, q_pe), kv_cache=(ckv_cache, kpe_cache), return_lse=True)
     return plan.run(q_nope, q_pe, ckv_cache, kpe_cache, return_lse=True)

@@ -31,11 +31,17 @@ _PLAIN_FIELDS = {
     "_jit_module": None,
     "_custom_mask_buf": None,
     "_prefix_len_ptr": None,
+    "_q_len_per_req": 1,
+    "_batch_invariant": None,
+    "_use_token_head_sf": False,
 }
 _PLAIN_OPTIONS = {
     **dict.fromkeys(("q_scale", "k_scale", "v_scale", "o_scale", "q_len_per_req"), 1),
     "window_left": -1,
     "return_lse_base_on_e": False,
+    "lse_base": "log2",
+    "lse_layout": "NH",
+    "backend": "auto",
 }
 # The others lay out their tables or their queries differently.
 _BACKENDS = ("auto", "fa2", "fa3")
@@ -121,15 +127,20 @@ def _scale(wrapper: Any, q: Tensor, options: dict[str, Any]) -> Any:
     for name, plain in _PLAIN_FIELDS.items():
         if (value := fields.get(name)) is not None and (plain is None or value != plain):
             raise Mismatch(f"no family has its {name.strip('_').removesuffix('_buf')}")
+    _require_plain(options)
+    if fields.get("_plan_info") is None or wrapper._backend not in _BACKENDS:
+        raise Mismatch("it is not planned for the fa2 or fa3 backend")
+    planned_dtype = getattr(fields.get("_input_contract"), "output_dtype", q.dtype)
+    if fields.get("_cached_o_data_type", planned_dtype) != q.dtype:
+        raise Mismatch("its output has another dtype than its queries")
+    return q.shape[-1] ** -0.5 if wrapper._sm_scale is None else wrapper._sm_scale
+
+
+def _require_plain(options: dict[str, Any]) -> None:
     for name, value in options.items():
         is_plain = not isinstance(value, Tensor) and value in (None, _PLAIN_OPTIONS.get(name))
         if not is_plain and name not in _DELIVERY_OPTIONS:
             raise Mismatch(f"no family has its {name}")
-    if fields.get("_plan_info") is None or wrapper._backend not in _BACKENDS:
-        raise Mismatch("it is not planned for the fa2 or fa3 backend")
-    if fields.get("_cached_o_data_type", q.dtype) != q.dtype:
-        raise Mismatch("its output has another dtype than its queries")
-    return q.shape[-1] ** -0.5 if wrapper._sm_scale is None else wrapper._sm_scale
 
 
 def _planned(wrapper: Any, buffers: str, derive: Callable[..., Arguments]) -> Arguments:
@@ -183,6 +194,7 @@ class _LatentPlan(NamedTuple):
         @wraps(original)
         def plan(wrapper: Any, *args: Any, **kwargs: Any) -> None:
             original(wrapper, *args, **kwargs)
+            _tables.pop(wrapper, None)
             # Engines plan a graph's wrapper again by means of their own, which leave no sign.
             if active.is_on and not wrapper._use_cuda_graph:
                 derive = partial(_latent_tables, page_size=wrapper._page_size)
@@ -202,14 +214,34 @@ def _latent_tables(qo_indptr: Tensor, indptr: Tensor, lengths: Tensor, page_size
     return _LATENT_PREFILL, [qo_indptr, indptr], int(indptr[-1]), last
 
 
+def _latent_parts(wrapper: Any, given: Any, *separate: Tensor | None) -> Any:
+    """The compressed and the positional part of MLA's `query=` or `kv_cache=`.
+
+    It is a pair, one packed tensor, or both in a tuple. FlashInfer 0.6 takes separate arguments.
+    """
+    if given is None and all(part is not None for part in separate):
+        return separate
+    is_alone = given is not None and all(part is None for part in separate)
+    if not (is_alone and hasattr(wrapper, "_input_contract")):
+        raise Mismatch("this FlashInfer does not take its queries and its cache in that way")
+    if isinstance(given, Tensor):
+        return given.tensor_split([wrapper._head_dim_ckv], dim=-1)
+    return next((part for part in given if isinstance(part, tuple)), given)
+
+
 def _mla(
     wrapper: Any,
-    q_nope: Tensor,
-    q_pe: Tensor,
-    ckv_cache: Tensor,
-    kpe_cache: Tensor,
+    q_nope: Any = None,
+    q_pe: Any = None,
+    ckv_cache: Any = None,
+    kpe_cache: Any = None,
+    *,
+    query: Any = None,
+    kv_cache: Any = None,
     **options: Any,
 ) -> tuple[Site, Arguments]:
+    q_nope, q_pe = _latent_parts(wrapper, query, q_nope, q_pe)
+    ckv_cache, kpe_cache = _latent_parts(wrapper, kv_cache, ckv_cache, kpe_cache)
     scale, (plan, tables) = _scale(wrapper, q_nope, options), _tables.get(wrapper, (None, ()))
     if plan is not wrapper._plan_info:
         raise Mismatch("it was planned for a CUDA graph, or before the adapters were in place")
@@ -241,13 +273,19 @@ def _deliver_attention(
 
 
 def _norm(
-    input: Tensor, weight: Tensor, eps: float = 1e-6, out: Any = None, enable_pdl: Any = None
+    input: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    out: Any = None,
+    enable_pdl: Any = None,
+    **options: Any,
 ) -> tuple[Site, Arguments]:
+    _require_plain(options)
     return _NORM, (input, weight, eps)
 
 
 def _deliver_norm(
-    result: Tensor, input: Any, weight: Any, eps: Any = 0, out: Any = None, enable_pdl: Any = None
+    result: Tensor, input: Any, weight: Any, eps: Any = 0, out: Any = None, *_: Any, **__: Any
 ) -> Any:
     return result if out is None else out.copy_(result)
 

@@ -73,6 +73,8 @@ class Adapter(NamedTuple):
                 site, values = route(*args, **kwargs)
             except Mismatch as mismatch:
                 return Explanation(name, str(mismatch))
+            except Exception as error:
+                return Explanation(name, f"the adapter does not take these arguments: {error!r}")
             return site.explain(values)
 
         explainers[original] = explainers[adapted] = explain

@@ -43,11 +43,11 @@ def with_dtype(definition: Definition, dtype: str | None) -> Definition:
     """Changes every tensor that has the definition's narrowest float type."""
     if dtype in (None, old := dtype_of(definition)):
         return definition
-    fields = definition.to_dict()
+    fields, name = definition.to_dict(), f"{definition.name[:_LONGEST_STEM]}_{dtype}"
     for spec in (*fields["inputs"].values(), *fields["outputs"].values()):
         if spec["dtype"] == old and spec["shape"] is not None:
             spec["dtype"] = dtype
-    return Definition(**fields | {"name": f"{definition.name[:_LONGEST_STEM]}_{dtype}"})
+    return Definition.model_validate(fields | {"name": name})
 
 
 def carried(solution: Solution, definition: Definition) -> Solution:

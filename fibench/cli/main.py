@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fibench.cli import catalog, evaluate, predict, profile, registry, results, serve, sweep
+from fibench.cli import catalog, evaluate, export, predict, profile, registry, results, serve, sweep
 from fibench.cli.output import warn
 from fibench.errors import FibenchError
 from fibench.version import __version__
@@ -18,6 +18,7 @@ COMMAND_GROUPS = (
     results,
     predict,
     sweep,
+    export,
     profile,
     serve,
 )

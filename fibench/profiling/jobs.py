@@ -14,11 +14,11 @@ from fibench.evaluation.plan import SolutionLike, WorkloadLike, plan
 from fibench.evaluation.protocol import Job
 from fibench.profiling.session import Setback
 from fibench.schema import Definition, Workload
-from fibench.sweep.filing import Filing
-from fibench.sweep.layouts import Made
-from fibench.sweep.space import Space
+from fibench.sweep.grid import Grid
+from fibench.sweep.saving import temporary_blobs
+from fibench.sweep.target import SweepTarget, Variant
 from fibench.sweep.values import ValuesLike
-from fibench.sweep.variants import Subject, Variant
+from fibench.sweep.workloads import GeneratedWorkload
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,14 @@ class Request:
         settings = settings_from({"timeout": self.timeout}, "settings")
         dataset = self.dataset if isinstance(self.dataset, Dataset) else Dataset(self.dataset)
         known_problems = len(dataset.problems)
-        subject = Subject.find(dataset, self.definition, None, self.solutions)
+        target = SweepTarget(dataset, self.definition, None, self.solutions)
         for notice in filter(None, [confinement_gap(), *dataset.problems[known_problems:]]):
             self.on_notice(str(notice))
-        for variant, made in self._variants(subject).items():
+        for variant, made in self._variants(target).items():
             blobs = {path: data for _, own in made for path, data in own.items()}
             swept: list[Workload] = [workload for workload, _ in made]
             solutions = variant.solutions.values()
-            with Filing(dataset, variant).lending(blobs):
+            with temporary_blobs(dataset.root, blobs):
                 chosen = swept or self.workloads
                 job, skips = plan(dataset, variant.definition, solutions, chosen, settings, None, 0)
                 setbacks += [
@@ -61,15 +61,13 @@ class Request:
                 if job.workloads:
                     yield job
 
-    def _variants(self, subject: Subject) -> dict[Variant, list[Made]]:
+    def _variants(self, target: SweepTarget) -> dict[Variant, list[GeneratedWorkload]]:
         if not self.axes:
-            return {subject.variant({}): []}
-        shapes, left_out = Space(subject, self.axes, None).grid()
-        if not shapes:
-            raise FibenchError(f"no case is valid: {left_out[0].cause}")
+            return {target.variant({}): []}
+        cases, left_out = Grid(target, self.axes).cases()
         if left_out:
             self.on_notice(f"{len(left_out)} cases are left out: {left_out[0].cause}")
-        variants: dict[Variant, list[Made]] = {}
-        for shape in shapes:
-            variants.setdefault(shape.variant, []).append(shape.make())
+        variants: dict[Variant, list[GeneratedWorkload]] = {}
+        for case in cases:
+            variants.setdefault(case.variant, []).append(case.generate())
         return variants

@@ -1,7 +1,7 @@
-"""Sweeps: grids, sampled cases and mixed batches, made into workloads and evaluated."""
+"""Sweeps: generating workloads for grids, samples and mixed batches, and evaluating on them."""
 
+from fibench.sweep.api import sweep
 from fibench.sweep.batches import sweep_batches
-from fibench.sweep.outcomes import Counterexample, Outcome, Sweep
-from fibench.sweep.shapes import sweep
+from fibench.sweep.results import Counterexample, Outcome, Sweep
 
 __all__ = ["Counterexample", "Outcome", "Sweep", "sweep", "sweep_batches"]

@@ -1,4 +1,4 @@
-"""Choosing few cases that are likely to find bugs. Only values come in, so no device is needed."""
+"""Chooses a few points that are likely to find bugs, by covering pairs of axis values."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -21,8 +21,8 @@ _MODEL_SIZES = (
 _MOST_OWN_SIZES = 8
 _REPAIRS = 24
 _REDRAWS = 8
-# Pairs that no valid case holds are given up, and after this many in a row, so is the sample.
-_PATIENCE = 500
+# Sampling stops after this many pairs in a row for which no valid point was found.
+_MAX_MISSES = 500
 
 
 class Coverage(NamedTuple):
@@ -32,8 +32,8 @@ class Coverage(NamedTuple):
     """Pairs, unless only one axis varies."""
 
 
-def telling_sizes(low: int, high: int, own: Collection[int], random: Random) -> list[int]:
-    """Sizes between the two, with each kind near the front so that a small sample has them all."""
+def candidate_sizes(low: int, high: int, own: Collection[int], random: Random) -> list[int]:
+    """Tile edges, primes and real sizes in a range, interleaved so that a small sample has each."""
     fitting = sorted({size for size in own if low <= size <= high})
     kinds = (
         [tile + 1 for tile in _TILES],
@@ -59,14 +59,14 @@ def cover_pairs(
     uses: Counter[Choice] = Counter()
 
     def best(name: str, point: Point) -> Any:
-        def merit(value: Any) -> tuple[int, int, float]:
+        def score(value: Any) -> tuple[int, int, float]:
             pairs = (frozenset({(name, value), other}) for other in point.items())
             return sum(pair not in covered for pair in pairs), -uses[name, value], random.random()
 
-        return max(pools[name], key=merit)
+        return max(pools[name], key=score)
 
     def completions(anchor: Point) -> Iterator[Point]:
-        """The best one, and in case that is invalid, some that are ever further from it."""
+        """The best point with these values, then others to try in case it is invalid."""
         greedy = dict(anchor)
         for name in pools:
             if name not in anchor:
@@ -84,7 +84,7 @@ def cover_pairs(
     # Each pair of axes starts at another place, or a small sample would keep to the same values.
     walks = (_diagonals(pools, group, index / len(groups)) for index, group in enumerate(groups))
     for anchor in chain.from_iterable(zip_longest(*walks)):
-        if len(points) == count or misses == _PATIENCE:
+        if len(points) == count or misses == _MAX_MISSES:
             break
         if anchor is None or frozenset(anchor.items()) in covered:
             continue
@@ -93,13 +93,13 @@ def cover_pairs(
         if point is not None:
             points.append(point)
             uses.update(point.items())
-            covered |= _held(point, groups)
+            covered |= _pairs_in(point, groups)
     return points
 
 
 def coverage(pools: Pools, points: Iterable[Point]) -> Coverage:
     groups = _groups(pools)
-    covered = {pair for point in points for pair in _held(point, groups)}
+    covered = {pair for point in points for pair in _pairs_in(point, groups)}
     total = sum(prod(len(pools[name]) for name in group) for group in groups)
     has_pairs = sum(len(pool) > 1 for pool in pools.values()) > 1
     return Coverage(len(covered), total, "pairs of values" if has_pairs else "values")
@@ -114,7 +114,7 @@ def _groups(pools: Pools) -> list[tuple[str, ...]]:
     return list(combinations(varying, min(2, len(varying))))
 
 
-def _held(point: Point, groups: Iterable[Sequence[str]]) -> set[frozenset[Choice]]:
+def _pairs_in(point: Point, groups: Iterable[Sequence[str]]) -> set[frozenset[Choice]]:
     return {frozenset((name, point[name]) for name in group) for group in groups}
 
 

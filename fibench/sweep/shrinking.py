@@ -1,4 +1,4 @@
-"""From a failing case to a small one. It only asks whether cases fail."""
+"""Shrinks a failing point to a small one that still fails."""
 
 from collections.abc import Callable, Collection
 

@@ -1,4 +1,4 @@
-"""The values that a user gives for one axis: lists, and geometric ranges."""
+"""Parses the values that a user gives for one axis: lists, geometric ranges and dtypes."""
 
 import math
 import re
@@ -6,12 +6,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Integral, Real
+from typing import TYPE_CHECKING, TypeAlias
 
-from fibench.errors import FibenchError
+from fibench.catalog.variants import VARIANT_DTYPES
+from fibench.errors import FibenchError, did_you_mean
 from fibench.schema.batch_spec import MAX_VALUE, whole_number
+
+if TYPE_CHECKING:
+    import torch
 
 MAX_VALUES = 1000
 ValuesLike = str | float | Iterable[float]
+DtypesLike: TypeAlias = "str | torch.dtype | Iterable[str | torch.dtype] | None"
 
 _WHOLE = r"[0-9]{1,10}k?"
 _NUMBER = r"[0-9]{1,10}(?:\.[0-9]{1,20})?(?:e[+-]?[0-9]{1,2})?"
@@ -38,6 +44,18 @@ def parse_values(name: str, given: ValuesLike) -> Values:
         raise FibenchError(f"{name} takes 1 to {MAX_VALUES:,} values")
     is_span = len(terms) == 1 and ".." in terms[0] and "x" not in terms[0]
     return Values(tuple(sorted(set(values))), is_span)
+
+
+def parse_dtypes(given: DtypesLike) -> list[str]:
+    """From text such as "float16,float32", or from names and torch dtypes."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = str(given).split(",") if given else ()
+    names = list(dict.fromkeys(str(item).strip().lower().removeprefix("torch.") for item in given))
+    for name in names:
+        if name not in VARIANT_DTYPES:
+            hint = did_you_mean(name, VARIANT_DTYPES) or f"; use {', '.join(VARIANT_DTYPES)}"
+            raise FibenchError(f"the dtype {name!r} cannot be swept{hint}")
+    return names
 
 
 def _term(name: str, term: str) -> Iterable[float]:

@@ -8,8 +8,8 @@ import torch
 
 from fibench import Dataset
 from fibench.catalog import define
-from fibench.sweep.space import Space
-from fibench.sweep.variants import Subject
+from fibench.sweep.grid import Grid
+from fibench.sweep.target import SweepTarget
 from tests.support.manual import ROOT, blocks
 
 PAGE = "docs/sweeps.md"
@@ -28,9 +28,9 @@ def long_example(word):
 def grid_of(words, folder):
     """Each case that the command would run: its dtype and all of its axes."""
     (folder / "definitions").mkdir()
-    subject = Subject.find(Dataset(folder), None, words[words.index("--family") + 1], None)
+    target = SweepTarget(Dataset(folder), None, words[words.index("--family") + 1], None)
     axes = dict(word.split("=") for word in words if "=" in word)
-    shapes, left_out = Space(subject, axes, words[words.index("--dtype") + 1]).grid()
+    shapes, left_out = Grid(target, axes, words[words.index("--dtype") + 1]).cases()
     assert not left_out
     return [{**shape.variant.constants, **shape.axes, **shape.point} for shape in shapes]
 

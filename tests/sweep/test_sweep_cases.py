@@ -17,11 +17,11 @@ from fibench.dataset.workload_check import broken_constraints, workload_faults
 from fibench.dataset.writing import write_file
 from fibench.schema.batch_spec import BatchSpec, Segment
 from fibench.sweep.batches import heads_per_rank
-from fibench.sweep.sampling import cover_pairs, coverage, telling_sizes
+from fibench.sweep.grid import Grid
+from fibench.sweep.sampling import candidate_sizes, cover_pairs, coverage
 from fibench.sweep.shrinking import MAX_PROBES, shrink
-from fibench.sweep.space import Space
+from fibench.sweep.target import SweepTarget
 from fibench.sweep.values import parse_values
-from fibench.sweep.variants import Subject
 from tests.support.toys import DOUBLE, HONEST_DOUBLE, solve, workload, write_dataset
 
 
@@ -114,7 +114,7 @@ def test_heads_are_divided_and_kv_heads_copied():
 
 
 def test_a_pool_holds_edges_primes_and_real_sizes():
-    sizes = telling_sizes(1, 8000, [972], Random(0))
+    sizes = candidate_sizes(1, 8000, [972], Random(0))
     assert sizes[0] == 1
     assert {63, 64, 65, 127, 129, 509, 7168, 972, 8000} <= set(sizes)
     assert max(sizes) == 8000
@@ -148,7 +148,7 @@ def test_a_cover_is_far_smaller_than_the_grid_and_keeps_to_what_is_valid():
 
 
 def shrunk(start, fails):
-    pools = {name: telling_sizes(1, 5000, [], Random(0)) for name in start}
+    pools = {name: candidate_sizes(1, 5000, [], Random(0)) for name in start}
     probes = []
 
     def first_failing(points):
@@ -178,32 +178,32 @@ def empty(tmp_path):
     return Dataset(tmp_path)
 
 
-def space_of(dataset, definition=None, family=None, dtypes=None, **axes):
-    return Space(Subject.find(dataset, definition, family, None), axes, dtypes)
+def grid_of(dataset, definition=None, family=None, dtypes=None, **axes):
+    return Grid(SweepTarget(dataset, definition, family, None), axes, dtypes)
 
 
 def assert_valid(shape, root):
-    made, blobs = shape.make()
+    made, blobs = shape.generate()
     for path, content in blobs.items():
         write_file(root / path, content)
     case = (shape.variant.definition, made, root)
     assert workload_faults(*case) + broken_constraints(*case) == []
 
 
-def sample_of(space, count):
-    return space.sample(space.pools(Random(0)), count, Random(0))
+def sample_of(grid, count):
+    return grid.sample(count, Random(0))[0]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_samples_valid_workloads(empty, family):
-    shapes = sample_of(space_of(empty, family=family), 6)
-    assert len({shape.make()[0].uuid for shape in shapes}) == 6
+    shapes = sample_of(grid_of(empty, family=family), 6)
+    assert len({shape.generate()[0].uuid for shape in shapes}) == 6
     for shape in shapes:
         assert_valid(shape, empty.root)
 
 
 def test_a_dtype_reaches_inputs_that_the_catalog_keeps_in_blobs(empty):
-    (shape,), _ = space_of(empty, family="top_p_sampling", dtypes="bfloat16").grid()
+    (shape,), _ = grid_of(empty, family="top_p_sampling", dtypes="bfloat16").cases()
     assert shape.variant.definition.inputs["top_p"].dtype == "bfloat16"
     assert_valid(shape, empty.root)
 
@@ -214,15 +214,15 @@ def test_public_attention_signatures_get_valid_tables(empty, shared):
     assert len(signatures) > 20
     for fields in signatures:
         definition = Definition(**fields | {"reference": "def run(): pass"})
-        subject = Subject.find(empty, definition, None, [solve(definition, "")])
-        (shape,), _ = Space(subject, {"batch_size": 3, "ragged": 1}, None).grid()
+        target = SweepTarget(empty, definition, None, [solve(definition, "")])
+        (shape,), _ = Grid(target, {"batch_size": 3, "ragged": 1}, None).cases()
         assert_valid(shape, empty.root)
 
 
 def test_an_id_follows_from_the_content_alone(empty):
     def ids(**axes):
-        shapes, _ = space_of(empty, family="gqa_paged_decode", **axes).grid()
-        return [shape.make()[0].uuid for shape in shapes]
+        shapes, _ = grid_of(empty, family="gqa_paged_decode", **axes).cases()
+        return [shape.generate()[0].uuid for shape in shapes]
 
     assert ids(batch_size="2", kv_len="8,9")[1] == ids(kv_len=[9], ragged=0, batch_size="2..2")[0]
     assert len({*ids(batch_size="1,2", kv_len="8,9", page_size="1,4")}) == 8
@@ -230,9 +230,9 @@ def test_an_id_follows_from_the_content_alone(empty):
 
 def test_a_case_that_is_filed_already_keeps_its_id(empty):
     name = define(empty.root, "rmsnorm", {"hidden_size": 64}).name
-    shapes, _ = space_of(empty, name, batch_size="16,17").grid()
+    shapes, _ = grid_of(empty, name, batch_size="16,17").cases()
     filed = empty.workloads(name)
-    assert [shape.make()[0] in filed for shape in shapes] == [True, False]
+    assert [shape.generate()[0] in filed for shape in shapes] == [True, False]
 
 
 def test_an_axis_that_is_left_out_is_as_in_the_first_filed_workload(empty):
@@ -241,8 +241,8 @@ def test_an_axis_that_is_left_out_is_as_in_the_first_filed_workload(empty):
     second = empty.workloads(definition.name)[1]
     write_file(path, Trace(definition=definition.name, workload=second).to_json())
 
-    def sizes(**subject):
-        shapes, _ = space_of(Dataset(empty.root), seq_len=4, head_dim="16,128", **subject).grid()
+    def sizes(**target):
+        shapes, _ = grid_of(Dataset(empty.root), seq_len=4, head_dim="16,128", **target).cases()
         return {tuple(shape.axes.values()) for shape in shapes}
 
     assert sizes(definition=definition.name) == {(3, 4, 2)}
@@ -254,18 +254,18 @@ def test_an_axis_that_is_left_out_is_as_in_the_first_filed_workload(empty):
 def test_the_catalogs_own_sizes_still_follow_a_constant(empty):
     name = define(empty.root, "dsa_topk_indexer").name
     by_name, by_family = (
-        space_of(empty, *subject, page_size=16).grid()[0][0].axes
-        for subject in ((name, None), (None, "dsa_topk_indexer"))
+        grid_of(empty, *target, page_size=16).cases()[0][0].axes
+        for target in ((name, None), (None, "dsa_topk_indexer"))
     )
     assert by_name == by_family != empty.workloads(name)[0].axes
 
 
 def test_constraints_settle_the_axes_that_were_not_named(empty):
-    (shape,), _ = space_of(empty, family="gdn_prefill", num_seqs=5, total_seq_len=9).grid()
+    (shape,), _ = grid_of(empty, family="gdn_prefill", num_seqs=5, total_seq_len=9).cases()
     assert shape.axes["len_cu_seqlens"] == 6
-    shapes, _ = space_of(empty, family="mamba_ssu_decode", batch_size="1,9").grid()
+    shapes, _ = grid_of(empty, family="mamba_ssu_decode", batch_size="1,9").cases()
     assert [shape.axes["state_cache_size"] for shape in shapes] == [4, 9]
-    _, (left_out,) = space_of(empty, family="gdn_mtp", batch_size="1,9", pool_size=4).grid()
+    _, (left_out,) = grid_of(empty, family="gdn_mtp", batch_size="1,9", pool_size=4).cases()
     assert left_out == (
         {"batch_size": 9, "pool_size": 4},
         "breaks the constraint `pool_size >= batch_size`",
@@ -274,8 +274,8 @@ def test_constraints_settle_the_axes_that_were_not_named(empty):
 
 def test_constants_and_dtypes_get_definitions_of_their_own(empty):
     define(empty.root, "rmsnorm", {"hidden_size": 64, "eps": 0.5})
-    space = space_of(empty, None, "rmsnorm", "float16,bfloat16", hidden_size=64, eps="1e-5,1e-6")
-    halves, _, clashing, _ = definitions = [s.variant.definition for s in space.grid()[0]]
+    grid = grid_of(empty, None, "rmsnorm", "float16,bfloat16", hidden_size=64, eps="1e-5,1e-6")
+    halves, _, clashing, _ = definitions = [s.variant.definition for s in grid.cases()[0]]
     assert [definition.name for definition in definitions] == [
         "rmsnorm_h64_eps1e-06_float16",
         "rmsnorm_h64_float16",
@@ -287,14 +287,14 @@ def test_constants_and_dtypes_get_definitions_of_their_own(empty):
 
 
 def test_torch_dtypes_and_a_lone_case_are_taken(empty):
-    subject = Subject.find(empty, None, "gemm", None)
+    target = SweepTarget(empty, None, "gemm", None)
     for dtypes in (torch.float32, [torch.float32]):
-        assert Space(subject, {}, dtypes, {"M": 2}).points() == [{"M": 2, "dtype": "float32"}]
-    assert Space(subject, {}, None, {"dtype": torch.float32}).points() == [{"dtype": "float32"}]
+        assert Grid(target, {}, dtypes, {"M": 2}).points() == [{"M": 2, "dtype": "float32"}]
+    assert Grid(target, {}, None, {"dtype": torch.float32}).points() == [{"dtype": "float32"}]
     with pytest.raises(FibenchError, match="'int8' cannot be swept"):
-        Space(subject, {}, [torch.int8])
+        Grid(target, {}, [torch.int8])
     with pytest.raises(FibenchError, match="a case maps axes to values"):
-        Space(subject, {}, None, ["M=2"])
+        Grid(target, {}, None, ["M=2"])
 
 
 def test_integers_from_a_blob_are_not_replaced_by_noise(tmp_path):
@@ -305,7 +305,7 @@ def test_integers_from_a_blob_are_not_replaced_by_noise(tmp_path):
     stored = Workload(axes={"rows": 4}, inputs={"x": blob}, uuid="stored")
     dataset = write_dataset(tmp_path, definition, [solve(definition, "")], [stored])
     with pytest.raises(FibenchError, match="needs a `generate` hook"):
-        space_of(dataset, "double", rows=8)
+        grid_of(dataset, "double", rows=8)
 
 
 @pytest.mark.parametrize(
@@ -328,11 +328,11 @@ def test_bad_and_oversized_grids_are_refused_quickly(tmp_path, options, message)
     dataset = write_dataset(tmp_path, DOUBLE, [solve(DOUBLE, HONEST_DOUBLE)], [workload(DOUBLE)])
     start = time.process_time()
     with pytest.raises(FibenchError, match=message):
-        space_of(dataset, **options).grid()
+        grid_of(dataset, **options).cases()
     assert time.process_time() - start < 1
 
 
 def test_a_huge_table_is_left_out_without_being_made(empty):
-    shapes, (left_out,) = space_of(empty, family="gqa_paged_decode", kv_len="8,1000000k").grid()
+    shapes, (left_out,) = grid_of(empty, family="gqa_paged_decode", kv_len="8,1000000k").cases()
     assert len(shapes) == 1
     assert "longer than the limit" in left_out.cause

@@ -8,13 +8,13 @@ from fibench.errors import FibenchError
 from fibench.evaluation.evaluator import Evaluator
 from fibench.evaluation.plan import SolutionLike
 from fibench.schema import Definition
-from fibench.sweep.outcomes import Counterexample, Outcome, Sweep
+from fibench.sweep.grid import CasesLike, Grid
+from fibench.sweep.results import Counterexample, Outcome, Sweep, group_by
 from fibench.sweep.runner import Runner
-from fibench.sweep.sampling import Point, Pools
+from fibench.sweep.sampling import Point, Pools, coverage
 from fibench.sweep.shrinking import shrink
-from fibench.sweep.space import CasesLike, Space
-from fibench.sweep.values import ValuesLike
-from fibench.sweep.variants import DtypesLike, Subject
+from fibench.sweep.target import SweepTarget
+from fibench.sweep.values import DtypesLike, ValuesLike
 
 
 def sweep(
@@ -38,29 +38,23 @@ def sweep(
     """
     if cases is not None and sample is not None:
         raise FibenchError("--sample does not go with --case")
-    subject = Subject.find(evaluator.dataset, definition, family, solutions)
-    space = Space(subject, axes or {}, dtypes, cases or ())
+    target = SweepTarget(evaluator.dataset, definition, family, solutions)
+    grid = Grid(target, axes or {}, dtypes, cases or ())
     runner = Runner(evaluator, prune=prune, is_sample=sample is not None, **options)
     if sample is None:
-        if not space.given and not space.dtypes:
-            known = ", ".join([*space.sizes, *space.subject.constants]) or "none"
+        if not grid.given and not grid.dtypes:
+            known = ", ".join([*grid.sizes, *target.constants]) or "none"
             raise FibenchError(f"give an --axis, a --dtype or --sample N. The axes are: {known}")
-        shapes, left_out = space.grid()
-        if not shapes:
-            raise FibenchError(f"no case is valid: {left_out[0].cause}")
-        return Sweep(list(runner.run(shapes).values()), left_out)
+        valid, invalid = grid.cases()
+        return Sweep(runner.run(valid), invalid)
     # The same cases every time, so that `resume` finds them.
-    random = Random(options.get("seed") or 0)
-    pools = space.pools(random)
-    shapes = space.sample(pools, sample, random)
-    outcomes = list(runner.run(sorted(shapes, key=lambda shape: shape.nbytes)).values())
-    coverage = space.coverage(pools, _evaluated(outcomes))
-    shrunk = [
-        Counterexample(found, _shrunk(found, space, pools, runner))
-        for found in _first_failures(outcomes)
-    ]
+    sampled, pools = grid.sample(sample, Random(options.get("seed") or 0))
+    outcomes = runner.run(sorted(sampled, key=lambda case: case.nbytes))
+    covered = coverage(pools, _evaluated(outcomes))
+    bugs = group_by(filter(_is_bug, outcomes), lambda bug: (bug.label, bug.evaluation.status))
+    shrunk = [Counterexample(bug, _shrunk(bug, grid, pools, runner)) for bug, *_ in bugs.values()]
     outcomes += [smallest for _, smallest in shrunk if smallest not in outcomes]
-    return Sweep(outcomes, counterexamples=shrunk, coverage=coverage)
+    return Sweep(outcomes, counterexamples=shrunk, coverage=covered)
 
 
 def _evaluated(outcomes: list[Outcome]) -> list[Point]:
@@ -70,31 +64,24 @@ def _evaluated(outcomes: list[Outcome]) -> list[Point]:
     return [o.point for o in outcomes if o.trace and o.point not in missed]
 
 
-def _first_failures(outcomes: list[Outcome]) -> Iterator[Outcome]:
-    """One of each status for each solution. Running into a limit is no bug."""
-    seen = set()
-    for outcome in outcomes:
-        if _is_bug(outcome) and (key := (outcome.label, outcome.evaluation.status)) not in seen:
-            seen.add(key)
-            yield outcome
-
-
-def _shrunk(found: Outcome, space: Space, pools: Pools, runner: Runner) -> Outcome:
+def _shrunk(found: Outcome, grid: Grid, pools: Pools, runner: Runner) -> Outcome:
+    """The smallest case on which the solution fails with the same status and seed."""
     original = found.evaluation
     assert original.provenance
     seed = original.provenance.seed
 
     def failures(points: list[Point], **options: Any) -> Iterator[Outcome]:
-        shapes = [shape for point in points if (shape := space.valid_shape(point))]
-        for outcome in runner.run(shapes, found.label, seed=seed, **options).values():
+        cases = [case for point in points if (case := grid.valid_case(point))]
+        for outcome in runner.run(cases, found.label, seed=seed, **options):
             if _is_bug(outcome) and outcome.evaluation.status is original.status:
                 yield outcome
 
     def first_failing(points: list[Point]) -> Point | None:
         return next((outcome.point for outcome in failures(points, save=False)), None)
 
-    smallest = shrink(found.point, pools, space.spans, first_failing)
-    # Of all the probes only this one is saved, and only if it fails a second time does it count.
+    spans = list(filter(grid.is_span, grid.axes))
+    smallest = shrink(found.point, {axis: pools[axis] for axis in grid.axes}, spans, first_failing)
+    # No other probe is saved. This one counts only if it fails a second time.
     return found if smallest == found.point else next(failures([smallest]), found)
 
 

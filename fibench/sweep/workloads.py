@@ -1,11 +1,10 @@
-"""Which sizes of a definition can be chosen freely, and the valid workload for each choice."""
+"""Finds the sizes of a definition that a sweep can choose, and generates valid workloads."""
 
 import ast
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -16,44 +15,47 @@ from fibench.catalog.records import make_workload, workload_id
 from fibench.catalog.traffic import skewed_lengths
 from fibench.dataset.workload_check import broken_constraints, is_checkable, workload_faults
 from fibench.errors import FibenchError
-from fibench.schema import DTYPES, BlobInput, Definition, Workload
+from fibench.schema import DTYPES, BlobInput, Definition, Record, Workload
 from fibench.schema.batch_spec import MAX_SEQUENCES, MAX_VALUE
 from fibench.schema.definition import bytes_of
 from fibench.schema.workload import SWEEP_KEY
-from fibench.sweep.filing import SUFFIX
 from fibench.sweep.sampling import Point
-from fibench.sweep.variants import Subject, Variant
+from fibench.sweep.saving import SUFFIX
+from fibench.sweep.target import SweepTarget, Variant
 
 MAX_TABLE_ENTRIES = 1 << 22
 
-Made = tuple[Workload, dict[str, bytes]]
+GeneratedWorkload = tuple[Workload, dict[str, bytes]]
+"""A workload, and its blobs by their paths in the dataset."""
 
 
 @dataclass(frozen=True, eq=False)
-class Shape:
-    """One case of a sweep. Its workload is made only when its turn comes."""
+class SweepCase:
+    """One case of a sweep. Its workload may be large, and is generated only when it is needed."""
 
     variant: Variant
     point: Point
-    """What the user chose, or the sample drew."""
+    """The values that the user chose, or that the sample drew."""
     sizes: tuple[int, ...]
+    """What pruning compares."""
     axes: Mapping[str, int]
-    """Near enough to tell how much memory it takes."""
-    make: Callable[[], Made]
+    """The definition's variable axes, closely enough to estimate memory."""
+    generate: Callable[[], GeneratedWorkload]
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         definition = self.variant.definition
-        axes = {**self.axes, **definition.const_axes}
-        specs = definition.inputs | definition.outputs
-        return sum(bytes_of(spec, axes) for spec in specs.values())
+        axes = definition.with_constants(self.axes)
+        return sum(bytes_of(s, axes) for s in (definition.inputs | definition.outputs).values())
 
-    def contains(self, other: "Shape") -> bool:
-        """It is no smaller in any size."""
+    def contains(self, other: "SweepCase") -> bool:
+        """Whether this case is at least as large in every size."""
         return all(own >= size for own, size in zip(self.sizes, other.sizes, strict=True))
 
 
 class Size(NamedTuple):
+    """An axis that varies within a definition."""
+
     default: int | None
     sampled_to: int = 1025
     least: int = 0
@@ -64,7 +66,7 @@ class Size(NamedTuple):
 
 
 class Sequences:
-    """Attention, whose axes are the sums and the lengths of its tables."""
+    """Generates attention workloads from sequence lengths, since their axes sum over tables."""
 
     def __init__(self, variant: Variant) -> None:
         self._variant = variant
@@ -76,43 +78,43 @@ class Sequences:
             self.sizes["kv_len"] = Size(1024, 8193, least=1)
         self.sizes["ragged"] = Size(0, 1, most=1, sampled_from=0)
 
-    def shape(self, point: Point, sizes: dict[str, int]) -> Shape:
+    def case(self, point: Point, sizes: dict[str, int]) -> SweepCase:
         definition = self._variant.definition
         count, new = sizes["batch_size"], sizes.get("q_len", 1)
         cached = sizes["kv_len"] - 1 if "kv_len" in sizes else sizes["prefix_len"]
         page_size = definition.const_axes.get("page_size", 1)
         axes = batch_axes(page_size, count, count * new, count * -(-(cached + new) // page_size))
-        require_small_tables(axes["num_kv_indices"])
+        check_table_size(axes["num_kv_indices"])
 
         def around(mean: int) -> list[int]:
             return skewed_lengths(count, count * mean) if sizes["ragged"] else [mean] * count
 
-        def make() -> Made:
+        def generate() -> GeneratedWorkload:
             queries = around(new)
             lengths = [q + rest - 1 for q, rest in zip(queries, around(cached + 1), strict=True)]
             return labelled(definition, batch_case(definition, queries, lengths), sizes)
 
-        return Shape(self._variant, point, tuple(sizes.values()), axes, make)
+        return SweepCase(self._variant, point, tuple(sizes.values()), axes, generate)
 
 
 class FreeAxes:
-    """Any other definition. Its `generate` hook makes the values valid, whatever the axes."""
+    """Generates workloads of any other definition, whose `generate` hook makes the values valid."""
 
     def __init__(
-        self,
-        variant: Variant,
-        examples: Sequence[Workload],
-        named: Collection[str],
-        root: Path,
-        filed: Sequence[Workload] = (),
+        self, target: SweepTarget, own: list[Workload], named: Collection[str], variant: Variant
     ) -> None:
-        """Inputs are as in the `examples`. So are sizes, but those of `filed` come first."""
-        definition = variant.definition
-        self._variant, self._root = variant, root
-        self._example = examples[0] if examples else Workload(axes={}, inputs={}, uuid="none")
-        self._defaults = (filed[0] if filed else self._example).axes
-        self._inputs = _drawn_inputs(definition, self._example)
-        self._rules = _rules(definition, named)
+        """Default sizes come from the `own` workloads, or else from the family's."""
+        self._variant, self._root = variant, target.dataset.root
+        definition, examples = variant.definition, own
+        if target.family:
+            # Blobs are made with NumPy, which lacks bfloat16, so they keep the family's own dtype.
+            original = target.variant(variant.constants).definition
+            # Scalar inputs, such as a softmax's scale, follow from the constants.
+            cases = target.family.cases(variant.constants)
+            examples = [make_workload(original, case)[0] for case in cases]
+        self._defaults = (own or examples)[0].axes if examples else {}
+        self._inputs = _input_sources(definition, examples[0].inputs if examples else {})
+        self._formulas = _formulas(definition, named)
         self._known = {
             frozenset(example.axes.items()): example
             for example in reversed(examples)
@@ -120,15 +122,15 @@ class FreeAxes:
         }
         self.sizes: dict[str, Size] = {}
         for axis in definition.var_axes:
-            if axis not in self._rules:
-                in_use = {one.axes[axis] for one in (*filed, *examples) if axis in one.axes}
+            if axis not in self._formulas:
+                in_use = {one.axes[axis] for one in (*own, *examples) if axis in one.axes}
                 size = Size(self._defaults.get(axis), in_use=in_use)
                 self.sizes[axis] = size._replace(sampled_to=max([size.sampled_to, *in_use]))
 
-    def shape(self, point: Point, sizes: dict[str, int]) -> Shape:
+    def case(self, point: Point, sizes: dict[str, int]) -> SweepCase:
         definition = self._variant.definition
         values = definition.const_axes | sizes
-        for axis, (formula, is_least) in self._rules.items():
+        for axis, (formula, is_least) in self._formulas.items():
             try:
                 needed = math.ceil(eval(formula, {"__builtins__": {}}, values))
             except (ArithmeticError, TypeError) as error:
@@ -142,67 +144,54 @@ class FreeAxes:
         case = (definition, workload, self._root)
         if faults := workload_faults(*case) or broken_constraints(*case):
             raise FibenchError(faults[0])
-        return Shape(self._variant, point, tuple(sizes.values()), axes, lambda: (workload, {}))
+        return SweepCase(self._variant, point, tuple(sizes.values()), axes, lambda: (workload, {}))
 
 
-Layout = Sequences | FreeAxes
-
-
-def layouts_of(subject: Subject, named: Collection[str]) -> Callable[[Variant], Layout]:
-    if is_attention(subject.base):
+def workload_generators(
+    target: SweepTarget, named: Collection[str]
+) -> Callable[[Variant], Sequences | FreeAxes]:
+    """`named` are the axes that the user gave, which no constraint may set."""
+    if is_attention(target.base):
         return Sequences
-    return partial(_free_axes, subject, _own_workloads(subject), named)
+    return partial(FreeAxes, target, _own_workloads(target), named)
 
 
 def is_attention(definition: Definition) -> bool:
     return takes_batches(definition) and matching_family(definition) is not None
 
 
-def labelled(definition: Definition, case: Case, label: Mapping[str, Any]) -> Made:
+def labelled(definition: Definition, case: Case, label: Mapping[str, Any]) -> GeneratedWorkload:
     workload, blobs = make_workload(definition, case | {SWEEP_KEY: label})
     return Workload.model_validate(workload.to_dict() | {SWEEP_KEY: label}), blobs
 
 
-def require_small_tables(entries: int) -> None:
+def check_table_size(entries: int) -> None:
     if entries > MAX_TABLE_ENTRIES:
         raise FibenchError(f"its table is longer than the limit of {MAX_TABLE_ENTRIES:,} entries")
 
 
-def _own_workloads(subject: Subject) -> list[Workload]:
-    """What earlier sweeps added must not change what this one draws."""
-    dataset, name = subject.dataset, subject.base.name
-    filed = [] if subject.is_by_family else dataset.workloads(name)
+def _own_workloads(target: SweepTarget) -> list[Workload]:
+    """The dataset's workloads, less those of earlier sweeps, which must not change this one."""
+    dataset, name = target.dataset, target.base.name
+    filed = [] if target.is_by_family else dataset.workloads(name)
     own = [workload for workload in filed if not hasattr(workload, SWEEP_KEY)]
-    if not subject.family:
+    if not target.family:
         return own or filed[:1]
-    # A sweep files one of the family's cases as it is, with no label.
+    # A sweep saves a case of the family without a label, so only its file tells.
     lines = dataset.filed_traces("workloads", name)
     kept = {line.record.workload.uuid for line in lines if not line.path.name.endswith(SUFFIX)}
     own = [workload for workload in own if workload.uuid in kept]
     # The family's own cases are made anew for each variant, as their sizes may follow a constant.
-    cases = subject.family.cases(subject.constants)
-    return [] if own == [make_workload(subject.base, case)[0] for case in cases] else own
+    cases = target.family.cases(target.constants)
+    return [] if own == [make_workload(target.base, case)[0] for case in cases] else own
 
 
-def _free_axes(
-    subject: Subject, own: list[Workload], named: Collection[str], variant: Variant
-) -> FreeAxes:
-    if not subject.family:
-        return FreeAxes(variant, own, named, subject.dataset.root)
-    # Scalars, such as a softmax's scale, follow from the constants.
-    cases = subject.family.cases(variant.constants)
-    # Blobs are made with NumPy, which lacks bfloat16, so they keep the family's own dtype.
-    definition = subject.variant(variant.constants).definition
-    examples = [make_workload(definition, case)[0] for case in cases]
-    return FreeAxes(variant, examples, named, subject.dataset.root, own)
-
-
-def _drawn_inputs(definition: Definition, example: Workload) -> dict[str, dict[str, Any]]:
-    """As in the example, but a tensor from a blob has one size only, and so is drawn."""
+def _input_sources(definition: Definition, example: Mapping[str, Record]) -> dict[str, Any]:
+    """The example's inputs. A blob has only one size, so a random tensor takes its place."""
     has_generator = "def generate" in (with_family_rules(definition).hooks or "")
     inputs = {}
     for name, spec in definition.inputs.items():
-        source = example.inputs.get(name)
+        source = example.get(name)
         is_stored = isinstance(source, BlobInput) and spec.shape is not None
         if is_stored and not has_generator and not DTYPES[spec.dtype].is_float:
             raise FibenchError(
@@ -216,10 +205,12 @@ def _drawn_inputs(definition: Definition, example: Workload) -> dict[str, dict[s
     return inputs
 
 
-def _rules(definition: Definition, named: Collection[str]) -> dict[str, tuple[CodeType, bool]]:
-    """For each axis that a constraint such as `a == b + 1` or `a >= b` settles: its right side,
-    and whether that is only a minimum."""
-    rules: dict[str, tuple[CodeType, bool]] = {}
+def _formulas(definition: Definition, named: Collection[str]) -> dict[str, tuple[CodeType, bool]]:
+    """The axes that a constraint such as `a == b + 1` or `a >= b` determines.
+
+    Each has the constraint's right side, and whether that is only a minimum.
+    """
+    formulas: dict[str, tuple[CodeType, bool]] = {}
     free = set(definition.var_axes) - set(named)
     for constraint in filter(is_checkable, definition.constraints):
         match ast.parse(constraint, mode="eval").body:
@@ -227,6 +218,6 @@ def _rules(definition: Definition, named: Collection[str]) -> dict[str, tuple[Co
                 formula = compile(ast.Expression(right), "<constraint>", "eval")
                 used = set(formula.co_names)
                 if axis in free - used and used <= definition.axes.keys():
-                    rules[axis] = (formula, isinstance(relation, ast.GtE))
+                    formulas[axis] = (formula, isinstance(relation, ast.GtE))
                     free -= {axis, *used}
-    return rules
+    return formulas

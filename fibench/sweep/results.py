@@ -1,8 +1,8 @@
-"""What a sweep found."""
+"""The results of a sweep."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from fibench.dataset.browsing import cell
 from fibench.evaluation.evaluator import Results
@@ -13,6 +13,8 @@ from fibench.sweep.sampling import Coverage, Point
 State = Literal["passed", "failed", "pruned", "unchecked", "unavailable", "not_run"]
 LIMITS = ("out_of_memory", "unsupported", "timeout")
 """The reasons for failing that a larger case would share."""
+Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Outcome:
 
     @property
     def evaluation(self) -> Evaluation:
-        """Of a pass or a failure."""
+        """Only a pass and a failure have one."""
         assert self.trace
         assert self.trace.evaluation
         return self.trace.evaluation
@@ -54,8 +56,8 @@ class Counterexample(NamedTuple):
     smallest: Outcome
 
 
-class LeftOut(NamedTuple):
-    """A point of the grid that is no valid workload."""
+class InvalidCase(NamedTuple):
+    """A point of the grid that makes no valid workload."""
 
     point: Point
     cause: str
@@ -64,7 +66,7 @@ class LeftOut(NamedTuple):
 @dataclass
 class Sweep:
     outcomes: list[Outcome]
-    left_out: list[LeftOut] = field(default_factory=list)
+    left_out: list[InvalidCase] = field(default_factory=list)
     counterexamples: list[Counterexample] = field(default_factory=list)
     coverage: Coverage | None = None
 
@@ -89,24 +91,8 @@ class Sweep:
 
     def by_definition(self) -> dict[str, Results]:
         """The traces, and the solutions that this machine cannot run."""
-        groups: dict[str, list[Outcome]] = {}
-        for outcome in self.outcomes:
-            groups.setdefault(outcome.definition, []).append(outcome)
+        groups = group_by(self.outcomes, lambda outcome: outcome.definition)
         return {name: _as_results(outcomes) for name, outcomes in groups.items()}
-
-    def unmeasured(self) -> dict[tuple[State, str | None], list[Outcome]]:
-        """What was pruned, went unchecked or was not run, by state and cause."""
-        groups: dict[tuple[State, str | None], list[Outcome]] = {}
-        for outcome in self.outcomes:
-            if outcome.state == "pruned" or outcome.is_fault:
-                groups.setdefault((outcome.state, outcome.cause), []).append(outcome)
-        return groups
-
-    def left_out_by_cause(self) -> dict[str, list[Point]]:
-        groups: dict[str, list[Point]] = {}
-        for point, cause in self.left_out:
-            groups.setdefault(cause, []).append(point)
-        return groups
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -120,15 +106,18 @@ class Sweep:
         }
 
 
-def _as_results(outcomes: Iterable[Outcome]) -> Results:
-    results = Results(seed=0, total=0, skipped=[])
-    skips: dict[tuple[str, str], list[str]] = {}
-    for outcome in outcomes:
-        results.total += 1
-        results.resumed += outcome.is_resumed
-        if outcome.trace:
-            results.append(outcome.trace)
-        elif outcome.state == "unavailable":
-            skips.setdefault((outcome.solution, str(outcome.cause)), []).append(cell(outcome.point))
-    results.skipped += [Skip(name, cases, cause) for (name, cause), cases in skips.items()]
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def _as_results(outcomes: list[Outcome]) -> Results:
+    results = Results(seed=0, total=len(outcomes), skipped=[])
+    results.extend(outcome.trace for outcome in outcomes if outcome.trace)
+    results.resumed = sum(outcome.is_resumed for outcome in outcomes)
+    unavailable = (outcome for outcome in outcomes if outcome.state == "unavailable")
+    for (name, cause), group in group_by(unavailable, lambda o: (o.solution, o.cause)).items():
+        results.skipped.append(Skip(name, [cell(outcome.point) for outcome in group], str(cause)))
     return results

@@ -14,7 +14,7 @@ from fibench.evaluation.arena import Slots
 from fibench.evaluation.gradients import Backward, RecordedForward, peak_memory
 from fibench.evaluation.protocol import Mode, updated_indices
 from fibench.failures import Failure
-from fibench.inputs.tensors import as_words, copyable, poison, torch_dtype
+from fibench.inputs.tensors import as_words, copyable, is_plain, poison, torch_dtype
 from fibench.schema import Definition
 from fibench.timing.driver import DriverError
 from fibench.timing.graphs import Graph
@@ -114,7 +114,7 @@ class Harness:
         calls = 1 if self._indices else calls
         # Graphs that allocate memory or branch cannot be copied.
         with suppress(DriverError):
-            self._replay, self._calls = self._graph.chain(calls), calls
+            self._replay, self._calls = self._graph.repeated(calls), calls
         return self._calls
 
     def sample(self, mode: Mode, count: int, warmup: int) -> Samples:
@@ -227,10 +227,10 @@ class Harness:
     def _poison(self, outputs: list[Any]) -> None:
         """Spares a returned input, and a returned buffer that `setup()` may have filled in part."""
         owned = [] if self._destinations else [*self._slots.live.values(), *self._state.values()]
-        spared = {t.untyped_storage().data_ptr() for t in tree_leaves(owned) if _is_dense(t)}
+        spared = {t.untyped_storage().data_ptr() for t in tree_leaves(owned) if is_plain(t)}
         with torch.inference_mode():
             for output in outputs:
-                if _is_dense(output) and output.untyped_storage().data_ptr() not in spared:
+                if is_plain(output) and output.untyped_storage().data_ptr() not in spared:
                     poison(output)
 
     def _export(self, outputs: list[Any], draw: int) -> None:
@@ -254,7 +254,7 @@ class Harness:
             return torch.tensor(value, dtype=torch_dtype(spec.dtype))
         if not isinstance(value, torch.Tensor):
             raise Failure("wrong_shape", f"{name} is a {type(value).__name__}, not a tensor")
-        if not _is_dense(value):
+        if not is_plain(value):
             message = f"{name} is not a plain, dense torch.Tensor, so its work may not be done"
             raise Failure("lazy_output", message)
         if value.shape != slot.shape:
@@ -265,8 +265,3 @@ class Harness:
         if value.device != slot.device:
             raise Failure("wrong_device", f"{name} is on {value.device}, not {slot.device}")
         return value
-
-
-def _is_dense(value: Any) -> bool:
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and value.layout == torch.strided and not value.is_neg()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from itertools import pairwise
 
 import torch
 
@@ -12,6 +11,7 @@ from fibench.errors import FibenchError
 from fibench.schema import DTYPES, Definition, Environment
 from fibench.schema.record import digest
 from fibench.timing.device import Gpu
+from fibench.timing.driver import queued_times
 
 _METHOD = 1
 """Part of the cache's key, so that a new way to measure starts afresh."""
@@ -103,11 +103,4 @@ def _product_rate(kind: str) -> float:
 
 
 def _best_seconds(call: Callable[[], object]) -> float:
-    """The calls queue up behind the first, so no launch is timed."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
-    for event in events:
-        call()
-        event.record()
-    events[-1].synchronize()
-    best_ms: float = min(start.elapsed_time(end) for start, end in pairwise(events))
-    return best_ms / 1e3
+    return min(queued_times(call, _REPEATS)) / 1e3

@@ -1,5 +1,7 @@
 """Small operations that must work for every dtype of the format."""
 
+from typing import Any
+
 import torch
 
 from fibench.schema import DTYPES
@@ -12,6 +14,16 @@ FP4 = torch.float4_e2m1fn_x2
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, DTYPES[name].torch_name)
     return dtype
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is an ordinary dense tensor, whose memory a kernel can read."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_neg())
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
 
 
 def as_words(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,12 +14,13 @@ from fibench.runtime.choosing import Explanation, choose
 from fibench.runtime.config import ApplyConfigRegistry
 from fibench.runtime.evidence import Evidence, Point
 from fibench.runtime.launching import Launch
-from fibench.runtime.loading import Loaded, hardware_of, load
+from fibench.runtime.loading import Loaded, load
 from fibench.runtime.shelf import Entry, Shelf
 from fibench.runtime.states import States, upkeep_ms
 from fibench.runtime.switch import Session
 from fibench.schema import Definition
 from fibench.schema.definition import differentiable
+from fibench.timing.device import hardware_name
 
 _REMEMBERED_CHOICES = 1000
 _REMEMBERED_LAUNCHES = 4096
@@ -43,7 +44,7 @@ class Applier(Session):
 
     def evidence(self, entry: Entry, device: torch.device) -> Evidence | None:
         """None for a definition that the configuration leaves alone."""
-        key, dataset = (entry.definition.name, hardware_of(device)), self.shelf.dataset
+        key, dataset = (entry.definition.name, hardware_name(device)), self.shelf.dataset
         if key not in self._evidence and (config := self._configs.get(key[0])):
             self._evidence[key] = Evidence(dataset, entry.definition, key[1], config)
             for problem in dataset.problems[:20]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fibench.dataset.workload_check import broken_constraints
-from fibench.inputs.tensors import torch_dtype
+from fibench.inputs.tensors import is_plain, torch_dtype
 from fibench.schema import Definition, ScalarInput, TensorSpec, Workload
 
 Scalar = int | float | bool | None
@@ -67,16 +67,6 @@ def scalar_inputs(call: Call) -> dict[str, ScalarInput]:
         for name, value in call.scalars.items()
         if value is not None
     }
-
-
-def is_plain(value: Any) -> bool:
-    """Whether it is an ordinary tensor, whose memory a kernel can read."""
-    return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
-        and value.layout == torch.strided
-        and not (value.is_nested or value.is_neg())
-        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-    )
 
 
 def is_capturing() -> bool:

@@ -9,8 +9,9 @@ from torch import Tensor, get_default_dtype, is_grad_enabled
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
+from fibench.inputs.tensors import is_plain
 from fibench.runtime.applier import Applier
-from fibench.runtime.calls import DECLINED, Mismatch, is_capturing, is_plain, match, warn_once
+from fibench.runtime.calls import DECLINED, Mismatch, is_capturing, match, warn_once
 from fibench.runtime.choosing import Explanation
 from fibench.runtime.launching import Launch
 from fibench.runtime.shelf import Wanted

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,7 +18,7 @@ from fibench.runtime.fencing import fenced
 from fibench.runtime.locking import Gate, forkable_lock
 from fibench.schema import Definition, Solution, Source
 from fibench.schema.record import digest
-from fibench.timing.device import processor
+from fibench.timing.device import hardware_name
 
 _BUILDERS_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST", "CUDA_HOME")
 # These look at addresses themselves.
@@ -74,14 +73,8 @@ _loaded: dict[str, Loaded] = {}
 _lock = forkable_lock()
 
 
-@cache
-def hardware_of(device: torch.device) -> str:
-    """As a trace's environment names it."""
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
-
-
 def load(solution: Solution, definition: Definition, device: torch.device) -> Loaded:
-    key = digest([solution.hash, definition.hash, str(device), hardware_of(device)])
+    key = digest([solution.hash, definition.hash, str(device), hardware_name(device)])
     with _lock:
         if key not in _loaded:
             _loaded[key] = _build(solution, definition, device)

@@ -6,8 +6,8 @@ import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 
 from fibench.build.toolchain import cuda_architecture
 from fibench.schema import Conditions
-from fibench.timing.driver import cu, spin
+from fibench.timing.driver import cu, queued_times, spin
 from fibench.timing.nvml import find_device, query
 
 _THROTTLES = {
@@ -48,6 +48,12 @@ def visible_gpu(device: str | None) -> str:
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return str(index)
     return dict(enumerate(listed.split(","))).get(index, "").strip()
+
+
+@cache
+def hardware_name(device: torch.device) -> str:
+    """The device as a trace's environment names it."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
 
 
 def processor() -> str:
@@ -99,14 +105,9 @@ class Gpu:
         return max(bounds)
 
     def is_contended(self) -> bool:
-        """Whether another process is at work on it: its turns stretch a row of equal kernels."""
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(_SPINS + 1)]
-        for event in events:
-            spin(_SPIN_MS)
-            event.record()
-        events[-1].synchronize()
-        times = [start.elapsed_time(end) for start, end in pairwise(events)]
-        return bool(sum(times) > 1.05 * min(times) * _SPINS)
+        """Whether another process is at work on it, whose time slices lengthen some kernels."""
+        times = queued_times(lambda: spin(_SPIN_MS), _SPINS)
+        return sum(times) > 1.05 * min(times) * _SPINS
 
     def conditions(self, own_processes: int) -> Conditions:
         """Processes are counted, not named, since a container sees other ids than NVML does."""

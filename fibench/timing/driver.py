@@ -1,12 +1,14 @@
-"""The few CUDA driver calls that torch does not offer."""
+"""The few operations on CUDA streams and the driver that torch does not offer."""
 
+from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
 
-__all__ = ["checked", "cu", "new_stream", "spin"]
+__all__ = ["checked", "cu", "new_stream", "queued_times", "spin"]
 
 
 class DriverError(RuntimeError):
@@ -29,6 +31,16 @@ def new_stream() -> torch.cuda.Stream:
     It is a blocking one: code that launches on the legacy default stream stays in order with it.
     """
     return torch.cuda.ExternalStream(int(checked(cu.cuStreamCreate(0))))
+
+
+def queued_times(call: Callable[[], object], count: int) -> list[float]:
+    """The milliseconds of `count` calls. They queue behind one more, so no launch is timed."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    for event in events:
+        call()
+        event.record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) for start, end in pairwise(events)]
 
 
 def spin(milliseconds: float) -> None:

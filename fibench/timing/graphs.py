@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from fibench.timing.cupti import Buffer, Recorder, read_activities
+from fibench.timing.cupti import Recorder, read_activities
 from fibench.timing.driver import checked, cu
 
 
@@ -20,15 +20,13 @@ class WorkOutsideGraph(Exception):
 
 
 class Graph:
-    """One call, captured once."""
+    """A CUDA graph of one call. `recorder` notices work that escapes the capture."""
 
     def __init__(
         self, call: Callable[[], object], stream: torch.cuda.Stream, recorder: Recorder | None
     ) -> None:
-        self._chains: dict[int, Any] = {}
-        recording: AbstractContextManager[list[Buffer]]
-        recording = recorder.recording() if recorder else nullcontext([])
-        with recording as buffers:
+        self._repeated: dict[int, Any] = {}
+        with recorder.recording() if recorder else nullcontext([]) as buffers:
             with torch.cuda.stream(stream):
                 torch.cuda._sleep(1)
                 torch.cuda.synchronize()
@@ -46,15 +44,15 @@ class Graph:
     def replay(self) -> None:
         self._graph.replay()
 
-    def chain(self, calls: int) -> Callable[[], object]:
-        """A replay of `calls` calls in one graph.
+    def repeated(self, calls: int) -> Callable[[], object]:
+        """A function that replays the call `calls` times, from one graph.
 
-        They are copies of the one captured call, which runs as fast as capturing each, and
-        leaves a solution no way to do the work in only some of them.
+        The graph holds copies of the captured call. That runs as fast as capturing each call,
+        and leaves a solution no way to do the work in only some of them.
         """
         if calls == 1:
             return self.replay
-        if calls not in self._chains:
+        if calls not in self._repeated:
             graph = checked(cu.cuGraphCreate(0))
             try:
                 last: list[Any] = []
@@ -62,16 +60,16 @@ class Graph:
                     last = [
                         checked(cu.cuGraphAddChildGraphNode(graph, last, len(last), self._handle))
                     ]
-                self._chains[calls] = checked(cu.cuGraphInstantiate(graph, 0))
+                self._repeated[calls] = checked(cu.cuGraphInstantiate(graph, 0))
             finally:
                 cu.cuGraphDestroy(graph)
-            checked(cu.cuGraphUpload(self._chains[calls], 0))
-        executable = self._chains[calls]
+            checked(cu.cuGraphUpload(self._repeated[calls], 0))
+        executable = self._repeated[calls]
         return lambda: checked(cu.cuGraphLaunch(executable, 0))
 
     def close(self) -> None:
-        while self._chains:
-            cu.cuGraphExecDestroy(self._chains.popitem()[1])
+        while self._repeated:
+            cu.cuGraphExecDestroy(self._repeated.popitem()[1])
         self._graph.reset()
 
 

@@ -1,4 +1,4 @@
-"""Clocks. Each takes `count` samples of a call, in milliseconds, and waits for every stream."""
+"""Times a call by the host's clock, CUDA events or CUPTI, and waits for every stream."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +22,8 @@ _MAX_BLOCK_MS = 1.0
 
 @dataclass
 class Samples:
+    """The times of repeated calls, in milliseconds."""
+
     clock: str
     times: list[float]
     busy: list[float]
@@ -29,13 +31,13 @@ class Samples:
     kernels: list[str] = field(default_factory=list)
 
     def after(self, warmup: int, calls: int = 1) -> "Samples":
-        """Without the first few, and per call."""
+        """Drops the `warmup` first samples, and divides the rest by the `calls` in each."""
         times, busy = ([t / calls for t in all_[warmup:]] for all_ in (self.times, self.busy))
         return Samples(self.clock, times, busy, self.kernels)
 
 
 class HostClocks:
-    """On a CPU, every clock is the host's."""
+    """The timers of a CPU, which all read the host's clock. Each takes `count` samples."""
 
     cupti_status = "no_cupti:NoGPU"
     recorder: Recorder | None = None
@@ -63,6 +65,8 @@ class HostClocks:
 
 
 class GpuClocks(HostClocks):
+    """The timers of a GPU. Without CUPTI, CUDA events give the cold times."""
+
     def __init__(self) -> None:
         self._l2 = L2Flusher()
         self._default_stream, self._own_stream = torch.cuda.default_stream(), new_stream()
@@ -115,7 +119,7 @@ class GpuClocks(HostClocks):
         return Samples("cupti", [span / 1e6 for span in spans], busy, list(kernels))
 
     def replays(self, replay: Call, count: int, between: Between, *, cold: bool = False) -> Samples:
-        """Events round graph replays, queued behind other work so that no launch gap is timed."""
+        """Times graph replays with events. They queue behind a spin, so no launch gap is timed."""
         events = self._take_events(2 * count)
         pairs = list(zip(events[::2], events[1::2], strict=True))
         torch.cuda.set_stream(self._default_stream)

@@ -6,7 +6,7 @@ import torch
 
 from fibench import Trace, Workload
 from fibench.dataset.writing import write_file
-from fibench.runtime.loading import hardware_of
+from fibench.timing.device import hardware_name
 from tests.support.toys import solve, write_dataset
 
 _seconds = count()
@@ -25,7 +25,7 @@ def record(dataset, definition, solution, case, ms, device="cpu", *, backward=Fa
         passed["performance"]["backward"] = times(ms)
     fields = {
         "status": "PASSED" if ms else "RUNTIME_ERROR",
-        "environment": {"hardware": hardware_of(torch.empty(0, device=device).device)},
+        "environment": {"hardware": hardware_name(torch.empty(0, device=device).device)},
         "timestamp": f"2026-01-01T00:00:00.{next(_seconds):06}",
         "provenance": {
             "fibench": "0",

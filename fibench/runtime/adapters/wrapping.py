@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack, has_torch_function
 from torch.utils._device import DeviceContext
 
-from fibench.runtime.calls import DECLINED, Mismatch, is_plain
+from fibench.inputs.tensors import is_plain
+from fibench.runtime.calls import DECLINED, Mismatch
 from fibench.runtime.choosing import Explanation
 from fibench.runtime.dispatch import Arguments, Site
 from fibench.runtime.switch import active, lock

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from fibench.timing.cupti import Recorder, read_activities
+from fibench.timing.cupti import Buffer, Recorder, read_activities
 from fibench.timing.driver import checked, cu
 
 
@@ -26,7 +26,9 @@ class Graph:
         self, call: Callable[[], object], stream: torch.cuda.Stream, recorder: Recorder | None
     ) -> None:
         self._repeated: dict[int, Any] = {}
-        with recorder.recording() if recorder else nullcontext([]) as buffers:
+        recording: AbstractContextManager[list[Buffer]]
+        recording = recorder.recording() if recorder else nullcontext([])
+        with recording as buffers:
             with torch.cuda.stream(stream):
                 torch.cuda._sleep(1)
                 torch.cuda.synchronize()

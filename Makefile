@@ -14,9 +14,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Packs fibench/catalog/ into definitions/, solutions/, workloads/ and blob/.
+# Packs fibench/catalog/ into definitions/, solutions/, workloads/ and blob/. Unlike `init --force`,
+# it also drops the workloads that the catalog no longer has.
 registry: .venv/installed
-	$(BIN)/fibench init --force .
+	fresh=$$(mktemp -d) && $(BIN)/fibench init $$fresh && cp -r $$fresh/* . && rm -r $$fresh
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -28,7 +28,8 @@ from fibench.analysis.columns import (
 from fibench.analysis.layout import Branch, Cell, Layout, Part
 from fibench.analysis.lines import Chunk
 from fibench.analysis.record_reader import RecordReader, parse
-from fibench.dataset.reading import MAX_RECORD_BYTES, Problem
+from fibench.dataset.problems import Problem
+from fibench.dataset.reading import MAX_RECORD_BYTES
 from fibench.schema import Trace
 
 

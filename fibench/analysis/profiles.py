@@ -12,7 +12,8 @@ from fibench.analysis.columns import moments
 from fibench.analysis.selection import Names, Selection
 from fibench.analysis.sources import Location, warn_of
 from fibench.dataset import Dataset, Problem
-from fibench.dataset.reading import BadRecord, parse_record
+from fibench.dataset.problems import BadRecord
+from fibench.dataset.reading import parse_record
 from fibench.errors import FibenchError
 from fibench.schema.profile import FOLDER, Counters, Launch, Profile
 

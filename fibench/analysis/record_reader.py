@@ -8,7 +8,8 @@ import numpy as np
 
 from fibench.analysis.columns import Keys, Table, leaves, table
 from fibench.analysis.lines import Chunk
-from fibench.dataset.reading import MAX_RECORD_BYTES, BadRecord, Problem, parse_record
+from fibench.dataset.problems import BadRecord, Problem
+from fibench.dataset.reading import MAX_RECORD_BYTES, parse_record
 from fibench.schema import Trace
 
 

@@ -9,11 +9,11 @@ from urllib.parse import unquote
 
 from fibench.dataset import Dataset, Problem
 from fibench.dataset.dataset import FOLDERS
+from fibench.dataset.problems import summarize
 from fibench.errors import FibenchError
 from fibench.schema import Definition, Solution
 
 Location = Dataset | str | os.PathLike[str]
-_MAX_WARNINGS = 20
 
 
 class BadLineWarning(UserWarning):
@@ -63,8 +63,5 @@ class TraceSource:
 
 def warn_of(problems: Sequence[Problem]) -> None:
     """Tells the caller of a public function what could not be read."""
-    messages = [str(problem) for problem in problems if problem.severity == "error"]
-    if (more := len(messages) - _MAX_WARNINGS) > 0:
-        messages[_MAX_WARNINGS:] = [f"and {more} more, which `fibench validate` lists"]
-    for message in messages:
+    for message in summarize(problem for problem in problems if problem.severity == "error"):
         warnings.warn(message, BadLineWarning, stacklevel=3)

@@ -1,27 +1,32 @@
 """Writing families into a dataset folder."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fibench.catalog.families import FAMILIES, resolve
 from fibench.catalog.family import Constants, Family
 from fibench.catalog.records import make_definition, make_solutions, make_workload
+from fibench.dataset.installing import install
 from fibench.dataset.workload_check import MAX_TENSOR_BYTES
-from fibench.dataset.writing import file_name, write_file
+from fibench.dataset.writing import file_name
 from fibench.errors import FibenchError
 from fibench.schema import Definition, Trace
 from fibench.schema.definition import bytes_of
 
 # A blob's file name adds 45 characters to it.
 _LONGEST_NAME = 200
+_logger = logging.getLogger("fibench")
 
 
-def write_registry(folder: Path, *, overwrite: bool = False) -> None:
+def write_registry(
+    folder: Path, *, overwrite: bool = False, on_notice: Callable[[str], None] = _logger.warning
+) -> None:
     """Lays out every family with its default constants. The bytes are the same every time."""
     files: dict[str, bytes] = {}
     for family in FAMILIES.values():
         files |= _files(family, family.constants, make_definition(family, family.constants))
-    _write(folder, files, overwrite)
+    install(folder, files, overwrite, on_notice)
 
 
 def define(
@@ -31,6 +36,7 @@ def define(
     *,
     name: str | None = None,
     overwrite: bool = False,
+    on_notice: Callable[[str], None] = _logger.warning,
 ) -> Definition:
     """Adds a family's definition for these constants, with its workloads and solutions."""
     chosen, values = resolve(family, constants or {})
@@ -43,7 +49,7 @@ def define(
             raise FibenchError(
                 f"{key} would be larger than the limit of {MAX_TENSOR_BYTES >> 30} GiB"
             )
-    _write(folder, _files(chosen, values, definition), overwrite)
+    install(folder, _files(chosen, values, definition), overwrite, on_notice)
     return definition
 
 
@@ -60,17 +66,3 @@ def _files(family: Family, constants: Constants, definition: Definition) -> dict
         lines.append(trace.to_json())
         files |= blobs
     return files | {f"workloads/{place}.jsonl": b"".join(lines)}
-
-
-def _write(folder: Path, files: dict[str, bytes], overwrite: bool) -> None:
-    wanted = {folder.expanduser() / path: content for path, content in files.items()}
-    existing = [path for path in wanted if path.exists()]
-    differing = [path for path in existing if path.read_bytes() != wanted[path]]
-    if differing and not overwrite:
-        others = f" and {len(differing) - 1} more" if differing[1:] else ""
-        raise FibenchError(
-            f"{differing[0]}{others} would be overwritten, so nothing was written. "
-            "Replace what differs with --force"
-        )
-    for path in sorted(wanted.keys() - existing) + differing:
-        write_file(path, wanted[path])

@@ -4,7 +4,7 @@ from argparse import ArgumentTypeError, Namespace
 from contextlib import suppress
 
 from fibench.cli.options import Commands, add_command
-from fibench.cli.output import print_json, print_table, say
+from fibench.cli.output import print_json, print_table, say, warn
 
 
 def add_commands(commands: Commands) -> None:
@@ -36,6 +36,7 @@ def define(arguments: Namespace) -> None:
         dict(arguments.constants),
         name=arguments.name,
         overwrite=arguments.force,
+        on_notice=warn,
     ).name
     solutions = [solution.name for solution in dataset.solutions(name)]
     workloads = len(dataset.workloads(name))

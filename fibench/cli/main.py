@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from fibench.cli import catalog, evaluate, export, predict, profile, registry, results, serve, sweep
-from fibench.cli.output import warn
+from fibench.cli.output import forget_warnings, warn
 from fibench.errors import FibenchError
 from fibench.version import __version__
 
@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for group in COMMAND_GROUPS:
         group.add_commands(commands)
     arguments = parser.parse_args(argv)
+    forget_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

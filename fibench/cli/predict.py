@@ -48,6 +48,8 @@ def predict(arguments: Namespace) -> None:
         raise FibenchError("give each axis once")
     source = TraceSource(arguments.dataset)
     predictor = Predictor(source, hardware=arguments.hardware, time=arguments.time)
+    # A definition that is not found may be in a file that cannot be read.
+    _ = source.definitions
     print_problems(source.problems)
     result: Prediction | Accuracy | Step
     if arguments.step:

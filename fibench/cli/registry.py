@@ -1,7 +1,6 @@
 """Commands that change and browse a dataset."""
 
 from argparse import Namespace
-from dataclasses import asdict
 from pathlib import Path
 
 from fibench.cli.options import Commands, add_command
@@ -11,7 +10,9 @@ from fibench.cli.output import print_json, print_problems, print_table, say, war
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "init", init, dataset=False)
     parser.add_argument("folder", type=Path, metavar="DIR")
-    parser.add_argument("--force", action="store_true", help="replace bundled files that differ")
+    parser.add_argument(
+        "--force", action="store_true", help="back up and replace bundled files that differ"
+    )
 
     parser = add_command(commands, "new", new)
     parser.add_argument("name", metavar="NAME", help="the new solution's name, and its folder")
@@ -47,7 +48,7 @@ def init(arguments: Namespace) -> None:
     """Lay out a starter dataset."""
     from fibench.catalog import write_registry
 
-    write_registry(arguments.folder, overwrite=arguments.force)
+    write_registry(arguments.folder, overwrite=arguments.force, on_notice=warn)
     say(f"Wrote a starter dataset. Try `fibench list --dataset {arguments.folder}`")
 
 
@@ -114,8 +115,12 @@ def list_(arguments: Namespace) -> None:
 def show(arguments: Namespace) -> None:
     """Show a definition or a solution."""
     from fibench.dataset import Dataset, browsing
+    from fibench.schema import Definition, Solution
 
-    record = browsing.find(Dataset(arguments.dataset), arguments.name)
+    dataset = Dataset(arguments.dataset)
+    kinds: list[type[Definition | Solution]] = [Definition, Solution]
+    record = dataset.find(arguments.name, *kinds)
+    print_problems(dataset.problems)
     if arguments.json:
         print_json(record.to_dict())
     else:
@@ -125,13 +130,14 @@ def show(arguments: Namespace) -> None:
 def validate(arguments: Namespace) -> int:
     """Check every file of a dataset, with no GPU."""
     from fibench.dataset import Dataset, validation
+    from fibench.dataset.problems import by_cause
 
     problems = validation.validate(Dataset(arguments.dataset))
     errors = sum(problem.severity == "error" for problem in problems)
     if arguments.json:
-        print_json([asdict(problem) | {"path": str(problem.path)} for problem in problems])
+        print_json([problem.to_dict() for problem in problems])
     else:
-        for problem in problems:
+        for problem in by_cause(problems):
             say(f"{problem.severity}: {problem}")
         say(f"Errors: {errors}. Warnings: {len(problems) - errors}.")
     return 1 if errors else 0

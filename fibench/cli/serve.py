@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fibench.cli.evaluate import add_evaluator_options, given_settings
 from fibench.cli.options import Commands, add_command
-from fibench.cli.output import say, warn
+from fibench.cli.output import log, say
 from fibench.errors import FibenchError, needing_extra
 from fibench.serve import TOKEN_VARIABLE, checked_token
 
@@ -65,7 +65,7 @@ def serve(arguments: Namespace) -> None:
         ray=arguments.ray,
         hidden=_output_files(),
         must_confine=not arguments.allow_unconfined,
-        on_notice=warn,
+        on_notice=log,
         server=fork_server,
     ) as evaluator:
         with needing_extra("serve"):
@@ -81,7 +81,7 @@ def serve(arguments: Namespace) -> None:
             max_body_bytes=int(arguments.max_body_mib * 2**20),
             max_queue=arguments.max_queue,
             on_ready=announce,
-            on_notice=warn,
+            on_notice=log,
         )
 
 

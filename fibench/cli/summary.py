@@ -7,7 +7,9 @@ from operator import attrgetter
 from textwrap import indent
 
 from fibench.cli.output import figure, print_table, say
+from fibench.dataset.problems import cause_of
 from fibench.evaluation.evaluator import Results
+from fibench.evaluation.protocol import Skip
 from fibench.schema import Evaluation, Performance, Trace
 
 _TIMES = ("kernel_ms", "kernel_gpu_ms", "latency_ms", "e2e_ms", "speedup_factor")
@@ -51,9 +53,13 @@ def print_summary(definition: str, results: Results) -> None:
     for name, traces in by_solution.items():
         _print_failures(name, traces)
         _print_notes(name, traces)
+    alike: dict[object, list[Skip]] = {}
     for skip in results.skipped:
-        what = skip.solution or f"workload {', '.join(uuid[:8] for uuid in skip.workloads[:3])}"
-        count = f" ({len(skip.workloads)} workloads)" if len(skip.workloads) > 1 else ""
+        alike.setdefault((skip.solution, skip.is_fault, cause_of(skip.cause)), []).append(skip)
+    for skips in alike.values():
+        skip, uuids = skips[0], [uuid for one in skips for uuid in one.workloads]
+        what = skip.solution or f"workload {', '.join(uuid[:8] for uuid in uuids[:3])}"
+        count = f" ({len(uuids)} workloads)" if len(uuids) > 1 else ""
         say(f"\n{'NOT RUN' if skip.is_fault else 'SKIPPED'} {what}{count}: {skip.cause}")
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from fibench.dataset.dataset import Dataset
-from fibench.errors import FibenchError, did_you_mean
 from fibench.schema import Definition, Solution
 
 Rows = list[dict[str, Any]]
@@ -54,18 +53,6 @@ def cell(value: Any) -> str:
     if isinstance(value, dict):
         return " ".join(f"{key}={item}" for key, item in value.items())
     return str(value)
-
-
-def find(dataset: Dataset, name: str) -> Definition | Solution:
-    for filed in (dataset.filed_definitions, dataset.filed_solutions):
-        for candidate in filed(name):
-            if candidate.record.name == name:
-                return candidate.record
-    for problem in dataset.problems:
-        if problem.path.stem == name:
-            raise FibenchError(str(problem))
-    names = [path.stem for path in dataset.files("definitions") + dataset.files("solutions")]
-    raise FibenchError(f"no definition or solution is named {name!r}{did_you_mean(name, names)}")
 
 
 def signature_lines(definition: Definition) -> Iterator[str]:

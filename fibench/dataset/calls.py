@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fibench.dataset.dataset import Dataset
 from fibench.dataset.reading import Filed, read_lines
-from fibench.dataset.writing import write_file
+from fibench.dataset.writing import replacing
 from fibench.schema import Definition
 from fibench.schema.record import digest
 from fibench.schema.workload import CallCount
@@ -42,12 +42,13 @@ def replace_counts(path: Path, counts: Iterable[CallCount], mentioning: str = ""
     outdated = {line for line, old in _counts(path, mentioning).items() if old.key in by_key}
     lines = path.read_bytes().split(b"\n") if path.exists() else []
     kept = [text + b"\n" for line, text in enumerate(lines, 1) if text and line not in outdated]
-    write_file(path, b"".join([*kept, *(count.to_json() for count in by_key.values())]))
+    with replacing(path, is_locked=True) as file:
+        file.writelines([*kept, *(count.to_json() for count in by_key.values())])
 
 
 def _counts(path: Path, mentioning: str) -> dict[int | None, CallCount]:
     """By line number, from the least count to the greatest."""
-    found = [i for i in read_lines(CallCount, path, mentioning.encode()) if isinstance(i, Filed)]
+    found = [i for i in read_lines(CallCount, path, mentioning=mentioning) if isinstance(i, Filed)]
     return {one.line: one.record for one in sorted(found, key=lambda one: one.record.calls)}
 
 

@@ -3,17 +3,22 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, product
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import unquote
 
+from fibench.dataset.index import DATA_FILE, UNNAMED, FolderIndex, names_in_path, walk
+from fibench.dataset.locks import locked
+from fibench.dataset.problems import BadRecord, Problem, summarize
 from fibench.dataset.reading import (
-    BadRecord,
+    WHOLE_FILE,
     Filed,
-    Problem,
+    mentions,
     parse_record,
     read_bytes,
     read_lines,
-    read_traces,
 )
 from fibench.dataset.writing import append_lines, file_name
 from fibench.errors import FibenchError, did_you_mean
@@ -27,7 +32,11 @@ STATE_FOLDER = ".fibench"
 PRIVATE = ("traces", STATE_FOLDER, ".env", ".git")
 """No solution may read these. Traces hold seeds, from which it could work out its inputs."""
 
-Named = TypeVar("Named", Definition, Solution)
+_FOLDER_OF: dict[type, str] = {Definition: "definitions", Solution: "solutions"}
+_RECORD_KEYS = (b'"sources"', b'"entry_point"', b'"axes"', b'"calls"')
+
+T = TypeVar("T")
+Named = TypeVar("Named", bound=Definition | Solution)
 
 
 class Dataset:
@@ -37,48 +46,97 @@ class Dataset:
         self.root = Path(root).expanduser()
         self.problems: list[Problem] = []
         self._reported: set[Problem] = set()
+        self._told = 0
+        self._indexes = {name: FolderIndex(self.root / name, s) for name, s in _SUFFIXES.items()}
         if not self.root.is_dir():
             siblings = (str(path) for path in self.root.parent.glob("*") if path.is_dir())
             hint = did_you_mean(str(self.root), siblings, cutoff=0.8)
             raise FibenchError(f"there is no dataset folder at {self.root}{hint}")
         if not any((self.root / folder).is_dir() for folder in FOLDERS):
             raise FibenchError(
-                f"{self.root.absolute()} is not a dataset: it has no definitions/ or traces/. "
-                "Name one with --dataset, or make one with `fibench init DIR`"
+                f"{self.root.absolute()} is not a dataset: it has no definitions/ or traces/, "
+                "in lower case. Name one with --dataset, or make one with `fibench init DIR`"
             )
+        for path in sorted(self.root.glob("*/")):
+            folder = f"{path.name.lower().removesuffix('s')}s"
+            if folder in FOLDERS and path.name != folder and any(path.rglob("*.[jJ][sS]*")):
+                self.report(Problem(path, None, f"is not read; rename it to {folder}/", "warning"))
 
     def __repr__(self) -> str:
         return f"Dataset({str(self.root)!r})"
 
-    def report(self, problem: Problem) -> None:
-        if problem not in self._reported:
-            self._reported.add(problem)
-            self.problems.append(problem)
+    def report(self, *problems: Problem) -> None:
+        for problem in problems:
+            if problem not in self._reported:
+                self._reported.add(problem)
+                self.problems.append(problem)
+
+    def new_problems(self) -> list[str]:
+        """A line for each cause among the problems that were found since the last call."""
+        new = self.problems[self._told :]
+        self._told += len(new)
+        return summarize(new)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Holds off other processes that look before they write, and sees all that they wrote."""
+        with locked(self.root):
+            self.refresh()
+            yield
+
+    def refresh(self) -> None:
+        """Makes the next lookup see every new file, even amid many lookups in a large dataset."""
+        for index in self._indexes.values():
+            index.expire()
 
     def files(self, folder: str) -> list[Path]:
-        """The record files at any depth, without hidden ones such as notebook checkpoints."""
-        found = []
-        for parent, folders, names in os.walk(self.root / folder):
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            found += [
-                Path(parent, name)
-                for name in names
-                if name.lower().endswith(_SUFFIXES[folder]) and not name.startswith(".")
-            ]
-        return sorted(found)
+        """The record files at any depth. Data files with another suffix are reported."""
+        paths = sorted(map(Path, filter(DATA_FILE.search, walk(self.root / folder))))
+        return list(self._readable(_wrong_suffix(folder, path) or path for path in paths))
 
     def definitions(self) -> list[Definition]:
         return [filed.record for filed in self.filed_definitions()]
 
     def definition(self, name: str) -> Definition:
-        return self._one(self.filed_definitions(name), "definition", name)
+        return self.find(name, Definition)
 
     def solutions(self, definition: str | None = None) -> list[Solution]:
-        records = (filed.record for filed in self.filed_solutions(definition))
-        return [record for record in records if definition in (None, record.definition)]
+        found = self.filed_solutions(definition)
+        for filed in found:
+            if definition not in (None, filed.record.definition):
+                self._report_misnamed(filed, str(definition))
+        return [filed.record for filed in found if definition in (None, filed.record.definition)]
 
     def solution(self, name: str) -> Solution:
-        return self._one(self.filed_solutions(name), "solution", name)
+        return self.find(name, Solution)
+
+    def find(self, name: str, *kinds: type[Named]) -> Named:
+        """The record with this name. If there is none, the error gives the likely cause."""
+        for is_retry, kind in product((False, True), kinds):
+            if is_retry:
+                self.refresh()
+            found, problems = self._read_named(kind, name)
+            if name in found:
+                self.report(*(problem for problem in problems if _may_hold(problem.path, name)))
+                return found[name].record
+        nouns = " or ".join(kind.__name__.lower() for kind in kinds)
+        hint = self.why_absent(name, *kinds)
+        raise FibenchError(f"{self.root.absolute()} has no {nouns} named {name!r}{hint}")
+
+    def why_absent(self, name: str, *kinds: type[Named]) -> str:
+        """Ends a message that `name` was not found, with a broken file or a similar name."""
+        suspects, names = [], set[str]()
+        for kind in kinds:
+            found, problems = self._read_named(kind, name)
+            if name in found:
+                return ""
+            suspects += [p for p in problems if p.severity == "error" or p.path.stem == name]
+            stems = (Path(path).stem for path in walk(self.root / _FOLDER_OF[kind]))
+            names.update(found, (unquote(stem) for stem in stems if stem != name))
+        if likely := [problem for problem in suspects if _may_hold(problem.path, name)]:
+            return f"; the likely cause is {likely[0]}"
+        unread = f"; it may be in a file that cannot be read: {suspects[0]}" if suspects else ""
+        return did_you_mean(name, names) + unread
 
     def workloads(self, definition: str) -> list[Workload]:
         """From workloads/, or else from the definition's traces."""
@@ -142,75 +200,123 @@ class Dataset:
 
     def filed_calls(self) -> Iterator[Filed[CallCount]]:
         for path in self.files("calls"):
-            for item in read_lines(CallCount, path):
-                if isinstance(item, Problem):
-                    self.report(item)
-                else:
-                    yield item
+            yield from self._readable(read_lines(CallCount, path))
 
     def filed_definitions(self, mentioning: str | None = None) -> list[Filed[Definition]]:
-        return self._named(Definition, "definitions", mentioning)
+        return self._named(Definition, mentioning)
 
     def filed_solutions(self, mentioning: str | None = None) -> list[Filed[Solution]]:
-        return self._named(Solution, "solutions", mentioning)
+        return self._named(Solution, mentioning)
+
+    def solution_files(self, mentioning: str) -> dict[Path, Solution]:
+        """Unlike `filed_solutions`, this includes a file that an earlier one of its name hides."""
+        paths = (path for path, _ in self._indexes["solutions"].find(mentioning))
+        read = {path: _wrong_suffix("solutions", path) or _read(Solution, path) for path in paths}
+        return {path: record for path, record in read.items() if isinstance(record, Solution)}
 
     def filed_traces(self, folder: str, definition: str | None = None) -> Iterator[Filed[Trace]]:
-        for path in self.files(folder):
-            # Every line of the definition's own file is parsed, so that a torn one is reported.
-            needle = b"" if path.stem == definition else _needle(definition)
-            for item in read_traces(path, needle):
-                if isinstance(item, Problem):
-                    self.report(item)
-                elif definition in (None, item.record.definition):
-                    yield item
+        if definition is None:
+            for path in self.files(folder):
+                yield from self._readable(read_lines(Trace, path))
+            return
+        named = dict(self._indexes[folder].find(definition))
+        unnamed = dict(self._indexes[folder].find(UNNAMED))
+        for path in sorted(named | unnamed):
+            if problem := _wrong_suffix(folder, path):
+                if _may_hold(path, definition):
+                    self.report(problem)
+                continue
+            lines = read_lines(Trace, path, named.get(path, ()))
+            if path in unnamed and named.get(path) != [WHOLE_FILE]:
+                lines = chain(lines, read_lines(Trace, path, unnamed[path], definition))
+            for filed in self._readable(lines):
+                if filed.record.definition == definition:
+                    yield filed
+                elif folder == "workloads":
+                    self._report_misnamed(filed, definition)
 
     def _path(self, folder: str, *names: str) -> Path:
         *parents, stem = map(file_name, names)
         return self.root.joinpath(folder, *parents, stem + _SUFFIXES[folder])
 
-    def _named(self, kind: type[Named], folder: str, mentioning: str | None) -> list[Filed[Named]]:
-        """Paths may disagree with content, so each file is searched, but few are parsed."""
-        found: dict[str, Filed[Named]] = {}
-        needle = _needle(mentioning)
-        for path in self.files(folder):
-            in_its_place = mentioning in (None, path.stem, path.parent.name)
-            data = b""
-            try:
-                data = read_bytes(path)
-                if not in_its_place and needle not in data:
-                    continue
-                record = parse_record(kind, data, path)
-            except BadRecord as bad:
-                if kind is Solution and _is_stray(bad.problem, data):
-                    self.report(Problem(path, None, "is not a solution, and is ignored", "warning"))
-                elif in_its_place or data:
-                    self.report(bad.problem)
-                continue
-            first = found.setdefault(record.name, Filed(record, path))
-            if first.path != path:
-                message = f"is ignored, as {first.path} has the same name, {record.name!r}"
-                is_copy = first.record.hash == record.hash
-                self.report(Problem(path, None, message, "warning" if is_copy else "error"))
+    def _readable(self, items: Iterable[T | Problem]) -> Iterator[T]:
+        for item in items:
+            if isinstance(item, Problem):
+                self.report(item)
+            else:
+                yield item
+
+    def _report_misnamed(self, filed: Filed[Trace] | Filed[Solution], meant: str) -> None:
+        """Reports a record that is filed under `meant`, but names no existing definition."""
+        named = filed.record.definition
+        is_meant = meant.casefold() in (named.casefold(), *names_in_path(filed.path))
+        if is_meant and not self._has_definition(named) and self._has_definition(meant):
+            message = f"there is no definition {named!r}; did you mean {meant!r}?"
+            self.report(Problem(filed.path, filed.line, message))
+
+    def _has_definition(self, name: str) -> bool:
+        return name in self._read_named(Definition, name)[0]
+
+    def _named(self, kind: type[Named], name: str | None) -> list[Filed[Named]]:
+        found, problems = self._read_named(kind, name)
+        self.report(*(one for one in problems if name is None or _may_hold(one.path, name)))
         return list(found.values())
 
-    def _one(self, candidates: list[Filed[Named]], noun: str, name: str) -> Named:
-        for filed in candidates:
-            if filed.record.name == name:
-                return filed.record
-        for problem in self.problems:
-            if problem.path.stem == name:
-                raise BadRecord(problem)
-        hint = did_you_mean(name, (path.stem for path in self.files(f"{noun}s")))
-        raise FibenchError(f"{self.root.absolute()} has no {noun} named {name!r}{hint}")
+    def _read_named(
+        self, kind: type[Named], name: str | None
+    ) -> tuple[dict[str, Filed[Named]], list[Problem]]:
+        """Reads the files that may hold `name`, or all of them."""
+        folder = _FOLDER_OF[kind]
+        if name is None:
+            paths = self.files(folder)
+        else:
+            index = self._indexes[folder]
+            paths = sorted({path for key in (name, UNNAMED) for path, _ in index.find(key)})
+        found: dict[str, Filed[Named]] = {}
+        problems = []
+        for path in paths:
+            record = _wrong_suffix(folder, path) or _read(kind, path)
+            if isinstance(record, Problem):
+                problems.append(record)
+            elif (first := found.setdefault(record.name, Filed(record, path))).path != path:
+                message = f"is ignored, as {first.path} has the same name, {record.name!r}"
+                is_copy = first.record.hash == record.hash
+                problems.append(Problem(path, None, message, "warning" if is_copy else "error"))
+        return found, problems
 
 
-def _needle(name: str | None) -> bytes:
-    """Bytes that any JSON holding `name` contains, or none if writers may escape it."""
-    is_plain = name and name.isascii() and name.isprintable() and not set(name) & set('"\\/<>&')
-    return f'"{name}"'.encode() if is_plain else b""
+def _read(kind: type[Named], path: Path) -> Named | Problem:
+    data = b""
+    try:
+        return parse_record(kind, data := read_bytes(path), path)
+    except BadRecord as bad:
+        # Generators leave well-formed JSON of other kinds beside their solutions.
+        is_json = data and not bad.problem.message.startswith(("not valid", "is a Git", "is not"))
+        if kind is Solution and is_json and not any(key in data for key in _RECORD_KEYS[:2]):
+            return Problem(path, None, "is not a solution, and is ignored", "warning")
+        return bad.problem
 
 
-def _is_stray(problem: Problem, data: bytes) -> bool:
-    """Well-formed JSON of some other kind, as generators leave beside their solutions."""
-    is_json = bool(data) and not problem.message.startswith(("not valid", "is a Git LFS"))
-    return is_json and b'"sources"' not in data and b'"entry_point"' not in data
+def _wrong_suffix(folder: str, path: Path) -> Problem | None:
+    """An error if the file looks like a record, and otherwise a warning."""
+    suffix = _SUFFIXES[folder]
+    if os.path.isdir(path):
+        return Problem(path, None, "this folder cannot be read; check its permissions")
+    if path.suffix.lower() == suffix:
+        return None
+    layout = "one record in each" if suffix == ".json" else "one record on each line"
+    message = f"is not read, as {folder}/ takes only {suffix} files, with {layout}"
+    start = _start_of(path)
+    return Problem(
+        path, None, message, "error" if any(k in start for k in _RECORD_KEYS) else "warning"
+    )
+
+
+def _may_hold(path: Path, name: str) -> bool:
+    return name.casefold() in names_in_path(path) or mentions(_start_of(path), name)
+
+
+def _start_of(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(1 << 20)
+    return b""

@@ -1,7 +1,6 @@
 """Joining datasets. Everything is read and compared before anything is written."""
 
 import hashlib
-import os
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,9 +12,12 @@ import orjson
 
 from fibench.dataset.calls import replace_counts
 from fibench.dataset.dataset import Dataset, Named
-from fibench.dataset.reading import Filed, Problem
+from fibench.dataset.index import walk
+from fibench.dataset.locks import locked
+from fibench.dataset.problems import Problem
+from fibench.dataset.reading import Filed
 from fibench.dataset.workload_check import open_blob
-from fibench.dataset.writing import append_lines, file_name, locked, write_file
+from fibench.dataset.writing import append_atomically, file_name, replacing
 from fibench.errors import FibenchError
 from fibench.schema import BlobInput, Record, Trace, Workload
 from fibench.schema.workload import CallCount
@@ -55,9 +57,7 @@ class Outcome:
             "added": {kind: self.added[kind] * self.is_written for kind in KINDS},
             "duplicates": {kind: self.duplicates[kind] for kind in KINDS},
             "conflicts": [asdict(conflict) for conflict in self.conflicts],
-            "problems": [
-                asdict(problem) | {"path": str(problem.path)} for problem in self.problems
-            ],
+            "problems": [problem.to_dict() for problem in self.problems],
         }
 
     def lines(self) -> Iterator[str]:
@@ -94,17 +94,18 @@ def merge(sources: Sequence[Path], output: Path, *, keep_both: bool = False) -> 
 
 
 def _merge_locked(datasets: Sequence[Dataset], output: Path, keep_both: bool) -> Outcome:
-    plan = _Plan()
-    if any(not path.name.startswith(".") for path in output.iterdir()):
+    plan = _Plan(output)
+    if names := {path.name for path in output.glob("[!.]*")} - {"lost+found"}:
+        if names == {"blob"}:
+            (output / "definitions").mkdir()
         existing = Dataset(output)
         plan.take(existing)
         plan.regard_as_written(existing)
     for dataset in datasets:
         plan.take(dataset)
         plan.outcome.problems += dataset.problems
-    plan.file_implied_workloads()
     if keep_both or not plan.outcome.conflicts:
-        plan.write(output)
+        plan.write()
         plan.outcome.is_written = True
     return plan.outcome
 
@@ -132,7 +133,8 @@ class _Source:
 
 
 class _Plan:
-    def __init__(self) -> None:
+    def __init__(self, output: Path) -> None:
+        self._output = output
         self._claims: dict[tuple[str, str, str], _Claim] = {}
         self._records: dict[tuple[str, str], Record] = {}
         self._lines_seen: set[bytes] = set()
@@ -168,8 +170,8 @@ class _Plan:
             source.solutions[solution.name] = self._take_named(
                 "solution", filed, solution, dataset.root
             )
-        for path in sorted((dataset.root / "blob").rglob("[!.]*")):
-            self._take_blob(source, PurePosixPath(path.relative_to(dataset.root)))
+        for path in walk(dataset.root / "blob"):
+            self._take_blob(source, PurePosixPath(path).relative_to(dataset.root))
         with_workloads = set()
         for folder in ("workloads", "traces"):
             for line in dataset.filed_traces(folder):
@@ -181,24 +183,30 @@ class _Plan:
         for count in dataset.filed_calls():
             self._take_count(source, count)
 
-    def file_implied_workloads(self) -> None:
-        """Workloads known only from traces would be hidden by another source's workloads file."""
-        for (definition, _), workload in self._implied.items():
-            trace = Trace(definition=definition, workload=workload)
-            if (path := self._workload_files.get(trace.definition)) and self._is_new(trace):
-                self._lines[path].append(trace.to_json())
-                self.outcome.added["workload"] += 1
-
-    def write(self, output: Path) -> None:
-        """Traces go last, so that none is ever without what it refers to."""
+    def write(self) -> None:
+        """Each file appears whole, after all that it refers to, so a merge can stop anywhere."""
+        output = self._output
+        (output / "definitions").mkdir(exist_ok=True)
         for path, origin in self._copies.items():
-            _copy(origin, output / path)
+            with replacing(output / path, is_locked=True) as file, origin.open("rb") as blob:
+                shutil.copyfileobj(blob, file)
         for path, content in self._files.items():
-            write_file(output / path, content)
-        for path in sorted(self._lines, reverse=True):
-            append_lines(output / path, b"".join(self._lines[path]))
+            with replacing(output / path, is_locked=True) as file:
+                file.write(content)
+        for path, lines in (*self._implied_lines().items(), *sorted(self._lines.items())[::-1]):
+            append_atomically(output / path, b"".join(lines))
         for path, counts in self._counts.items():
             replace_counts(output / path, counts)
+
+    def _implied_lines(self) -> dict[Path, list[bytes]]:
+        """Workloads known only from traces would be hidden by another source's workloads file."""
+        lines = defaultdict(list)
+        for (definition, _), workload in self._implied.items():
+            trace = Trace(definition=definition, workload=workload)
+            if (path := self._workload_files.get(definition)) and self._is_new(trace):
+                lines[path.with_stem(f"{path.stem[:230]}_from_traces")].append(trace.to_json())
+                self.outcome.added["workload"] += 1
+        return lines
 
     def _claim(
         self, kind: str, scope: str, name: str, claim: _Claim, other: str
@@ -254,6 +262,10 @@ class _Plan:
             except FibenchError as error:
                 source.dataset.report(Problem(origin, None, str(error)))
                 return path
+        # A file outside blob/ that no workload of the output names is still not to be replaced.
+        own = self._output / path
+        if own != origin and ("blob", "", str(path)) not in self._claims and own.is_file():
+            self._claims["blob", "", str(path)] = _Claim(_blob_hash(own)[0], str(own))
         content, is_pointer = _blob_hash(origin)
         other = str(path.with_stem(f"{path.stem[:200]}_{content[:8]}"))
         name, is_new = self._claim("blob", "", str(path), _Claim(content, str(origin)), other)
@@ -333,7 +345,7 @@ class _Plan:
 
 def _with(record: Named, **changes: str) -> Named:
     """Validates anew, since a copy would keep the cached hash."""
-    return type(record).model_validate(record.to_dict() | changes)
+    return type(record)(**record.to_dict() | changes)
 
 
 def _meaning(workload: Workload) -> list[Any]:
@@ -360,15 +372,3 @@ def _blob_hash(path: Path) -> tuple[str, bool]:
             return head[len(_LFS_OID) :][:64].decode("ascii", "replace"), True
         file.seek(0)
         return hashlib.file_digest(file, "sha256").hexdigest(), False
-
-
-def _copy(origin: Path, target: Path) -> None:
-    """Blobs can outgrow memory. A part that is left by a crash never has the blob's name."""
-    draft = target.with_name(f".{os.urandom(8).hex()}.tmp")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(origin, draft)
-        draft.replace(target)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise FibenchError(f"cannot copy {origin} to {target}: {error.strerror}") from None

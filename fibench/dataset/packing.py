@@ -8,7 +8,8 @@ import orjson
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from fibench.dataset.reading import BadRecord, Problem, explain, read_bytes, read_record
+from fibench.dataset.problems import BadRecord, Problem
+from fibench.dataset.reading import explain, read_bytes, read_record
 from fibench.dataset.writing import file_name, write_file
 from fibench.errors import FibenchError
 from fibench.schema import Solution
@@ -78,7 +79,7 @@ def write_sources(solution: Solution, folder: Path) -> None:
     for source in solution.sources:
         path, content = folder / source.path, source.content.encode()
         if not path.is_file() or path.read_bytes() != content:
-            write_file(path, content)
+            write_file(path, content, sync=False)
 
 
 def _given(**values: str | None) -> dict[str, str]:
@@ -99,6 +100,9 @@ def _pack(path: Path) -> dict[str, Any]:
         is_source = file.suffix.lower() in _SOURCE_SUFFIXES and inside != Path(MANIFEST)
         if file.is_file() and (inside in listed or (is_source and not is_hidden)):
             sources.append({"path": inside.as_posix(), "content": _text(file)})
+    if missing := sorted(listed - {Path(source["path"]) for source in sources}):
+        message = f"lists the source {str(missing[0])!r}, which is not a file in its folder"
+        raise BadRecord(Problem(path / MANIFEST, None, message))
     defaults = {"name": path.resolve().name, "author": getpass.getuser()}
     return defaults | manifest | {"sources": sources}
 

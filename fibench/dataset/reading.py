@@ -3,37 +3,32 @@
 import os
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from fibench.errors import FibenchError
-from fibench.schema import Record, Trace
+from fibench.dataset.problems import BadRecord, Problem
+from fibench.schema import Record
 
 MAX_RECORD_BYTES = 64 << 20
 
 R = TypeVar("R", bound=Record)
 
 
-@dataclass(frozen=True)
-class Problem:
-    path: Path
-    line: int | None
-    message: str
-    severity: Literal["error", "warning"] = "error"
+class Span(NamedTuple):
+    """Consecutive lines of a file."""
 
-    def __str__(self) -> str:
-        return f"{self.path}{f':{self.line}' if self.line else ''}: {self.message}"
+    offset: int
+    first_line: int
+    length: int | None
 
 
-class BadRecord(FibenchError):
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(str(problem))
-        self.problem = problem
+WHOLE_FILE = Span(0, 1, None)
 
 
 @dataclass(frozen=True)
@@ -55,7 +50,7 @@ def read_bytes(path: Path) -> bytes:
     except OSError as error:
         raise BadRecord(Problem(path, None, error.strerror or str(error))) from None
     if len(data) > MAX_RECORD_BYTES:
-        raise BadRecord(Problem(path, None, _TOO_LARGE))
+        raise BadRecord(Problem(path, None, TOO_LARGE))
     return data.removeprefix(BOM_UTF8)
 
 
@@ -74,32 +69,49 @@ def parse_record(kind: type[R], data: bytes, path: Path, line: int | None = None
     except ValueError as error:
         if data.startswith(b"version https://git-lfs"):
             raise BadRecord(Problem(path, line, LFS_POINTER)) from None
+        if b"\0" in data[:4]:
+            raise BadRecord(Problem(path, line, "is not UTF-8 text; save it as UTF-8")) from None
         cause, _, place = str(error).partition(" at line ")
         row, _, column = place.partition(" column ")
         message = f"not valid UTF-8 JSON: {cause} at column {column}"
         raise BadRecord(Problem(path, line or int(row), message)) from None
 
 
-def read_traces(path: Path, mentioning: bytes = b"") -> Iterator[Filed[Trace] | Problem]:
-    """Each line of a JSONL file as a trace or a problem. Only lines with `mentioning` are read."""
-    return read_lines(Trace, path, mentioning)
-
-
-def read_lines(kind: type[R], path: Path, mentioning: bytes = b"") -> Iterator[Filed[R] | Problem]:
+def read_lines(
+    kind: type[R], path: Path, spans: Iterable[Span] = (WHOLE_FILE,), mentioning: str = ""
+) -> Iterator[Filed[R] | Problem]:
+    """Each line of a JSONL file as a record or a problem, if it has the word `mentioning`."""
     try:
         with path.open("rb") as file:
-            for number, data in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES), b""), 1):
-                if len(data) == MAX_RECORD_BYTES and not data.endswith(b"\n"):
-                    while data and not data.endswith(b"\n"):
-                        data = file.readline(MAX_RECORD_BYTES)
-                    yield Problem(path, number, _TOO_LARGE)
-                elif mentioning in data and (text := data.removeprefix(BOM_UTF8).strip()):
-                    try:
-                        yield Filed(parse_record(kind, text, path, number), path, number)
-                    except BadRecord as bad:
-                        yield bad.problem
+            for offset, first, length in spans:
+                if offset:
+                    file.seek(offset)
+                for number, (data, size) in enumerate(islice(lines_of(file), length), first):
+                    text = data.removeprefix(BOM_UTF8).strip()
+                    if size > MAX_RECORD_BYTES:
+                        yield Problem(path, number, TOO_LARGE)
+                    elif text and (not mentioning or mentions(text, mentioning)):
+                        try:
+                            yield Filed(parse_record(kind, text, path, number), path, number)
+                        except BadRecord as bad:
+                            yield bad.problem
     except OSError as error:
         yield Problem(path, None, error.strerror or str(error))
+
+
+def lines_of(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
+    """Each line and its size. Of a line over the limit, only the start is kept in memory."""
+    while data := file.readline(MAX_RECORD_BYTES):
+        size, rest = len(data), data
+        while len(rest) == MAX_RECORD_BYTES and not rest.endswith(b"\n"):
+            size += len(rest := file.readline(MAX_RECORD_BYTES))
+        yield data, size
+
+
+def mentions(data: bytes, word: str) -> bool:
+    """Whether a file that may be broken, or saved as UTF-16, has this word in any letter case."""
+    pattern = rb"(?<!\w)%b(?!\w)" % re.escape(word.encode(errors="replace"))
+    return bool(re.search(pattern, data.replace(b"\0", b""), re.IGNORECASE))
 
 
 def explain(error: ValidationError) -> tuple[str, list[Any]]:
@@ -124,4 +136,4 @@ def _line_of(keys: list[Any], data: bytes) -> int:
 
 
 LFS_POINTER = "is a Git LFS pointer, not the file itself; run `git lfs pull` in the dataset"
-_TOO_LARGE = f"is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB for one record"
+TOO_LARGE = f"is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB for one record"

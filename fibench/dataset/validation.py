@@ -1,9 +1,12 @@
 """A check of a whole dataset that runs none of its code."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
 
-from fibench.dataset.dataset import Dataset
-from fibench.dataset.reading import Problem
+from fibench.dataset.dataset import FOLDERS, Dataset
+from fibench.dataset.index import DATA_FILE, walk
+from fibench.dataset.problems import Problem
 from fibench.dataset.submission import source_fault
 from fibench.dataset.workload_check import broken_constraints, is_checkable, workload_faults
 from fibench.errors import did_you_mean
@@ -26,27 +29,41 @@ def validate(dataset: Dataset) -> list[Problem]:
         for constraint in filed.record.constraints
         if not is_checkable(constraint)
     ]
+    problems += [
+        Problem(Path(path), None, "is not a record file, and is ignored", "warning")
+        for folder in FOLDERS
+        for path in walk(dataset.root / folder)
+        if not DATA_FILE.search(path) and not path.lower().endswith(".md")
+    ]
+
+    is_broken = any(
+        one.path.is_relative_to(dataset.root / "definitions") for one in dataset.problems
+    )
+
+    @cache
+    def absent(name: str) -> str | None:
+        if name in definitions:
+            return None
+        hint = did_you_mean(name, definitions)
+        return f"there is no {'readable ' * is_broken}definition {name!r}{hint}"
+
     for filed in filed_solutions:
-        faults = [_absent(filed.record.definition, definitions), source_fault(filed.record)]
+        faults = [absent(filed.record.definition), source_fault(filed.record)]
         problems += [Problem(filed.path, None, fault) for fault in faults if fault]
-    problems += _workload_problems(dataset, definitions)
+    problems += _workload_problems(dataset, definitions, absent)
     problems += _trace_problems(dataset, definitions, {f.record.name for f in filed_solutions})
     dataset.calls()  # Reading reports each bad line.
     return sorted(dataset.problems + problems, key=lambda found: (found.path, found.line or 0))
 
 
-def _absent(name: str, definitions: dict[str, Definition]) -> str | None:
-    if name in definitions:
-        return None
-    return f"there is no definition {name!r}{did_you_mean(name, definitions)}"
-
-
-def _workload_problems(dataset: Dataset, definitions: dict[str, Definition]) -> Iterator[Problem]:
+def _workload_problems(
+    dataset: Dataset, definitions: dict[str, Definition], absent: Callable[[str], str | None]
+) -> Iterator[Problem]:
     seen: dict[tuple[str, str], Workload] = {}
     for filed in dataset.filed_traces("workloads"):
         trace, workload = filed.record, filed.record.workload
-        if absent := _absent(trace.definition, definitions):
-            faults = [absent]
+        if fault := absent(trace.definition):
+            faults = [fault]
         elif seen.setdefault((trace.definition, workload.uuid), workload) != workload:
             faults = [f"another workload already has the uuid {workload.uuid}"]
         else:

@@ -1,11 +1,17 @@
 """Settings from a YAML or JSON file, in FlashInfer-Bench's layout."""
 
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import yaml
 from pydantic import ValidationError
 
+from fibench.dataset import Dataset, Problem
 from fibench.dataset.reading import explain, read_bytes
 from fibench.errors import FibenchError, did_you_mean
 from fibench.schema import Definition, Settings, Tolerance
@@ -13,50 +19,122 @@ from fibench.schema import Definition, Settings, Tolerance
 _SECTIONS = ("op_type_config", "definition_config")
 # FlashInfer-Bench's keys for things that fibench always does, or does its own way.
 _IGNORED = ("extra", "profile_baseline", "use_isolated_runner", "log_dir")
+_read_pipe = cache(read_bytes)
 
 
 def settings_from(options: dict[str, Any], origin: str) -> Settings:
     """From flat options, in which the keys of `Tolerance` stand beside those of `Settings`."""
+    known = [*Settings.model_fields, *Tolerance.model_fields]
+    nested = options.get("tolerance") if isinstance(options.get("tolerance"), dict) else None
+    _check_keys(options, [*known, "timeout_seconds", *_IGNORED], origin)
+    _check_keys(nested or {}, list(Tolerance.model_fields), f"{origin}: tolerance")
     given = {key: value for key, value in options.items() if value is not None}
     if "timeout_seconds" in given:
-        given["timeout"] = given.pop("timeout_seconds")
-    known = [*Settings.model_fields, *Tolerance.model_fields]
-    for key in given:
-        if key not in known and key not in _IGNORED:
-            raise FibenchError(f"{origin}: unknown key {key!r}{did_you_mean(str(key), known)}")
+        if "timeout" in given:
+            raise FibenchError(f"{origin}: give timeout or timeout_seconds, not both")
+        given["timeout"] = given["timeout_seconds"]
     fields = {key: given[key] for key in Settings.model_fields if key in given}
-    if tolerance := {key: given[key] for key in Tolerance.model_fields if key in given}:
-        fields["tolerance"] = tolerance
     try:
-        return Settings(**fields)
+        settings = Settings(**fields)
+        if flat := {key: given[key] for key in Tolerance.model_fields if key in given}:
+            tolerance = settings.tolerance.overridden_by(Tolerance(**flat))
+            return Settings.model_validate(fields | {"tolerance": tolerance})
     except ValidationError as error:
         raise FibenchError(f"{origin}: {explain(error)[0]}") from None
+    return settings
 
 
 def config_layers(path: Path, definition: Definition) -> list[Settings]:
     """The settings that apply to a definition, weakest first: op type, definition, top level."""
+    config = _load(path)
+    keys = zip(_SECTIONS, (definition.op_type.casefold(), definition.name.casefold()), strict=True)
+    return [*(config.entries[key] for key in keys if key in config.entries), config.top]
+
+
+def check_config(path: Path, dataset: Dataset, *unfiled: Definition) -> None:
+    """Refuses a mistyped name. Reports any other that the dataset lacks, as configs are shared."""
+    config = _load(path)
+    if not config.entries or dataset in config.checked:
+        return
+    definitions = [*dataset.definitions(), *unfiled]
+    names = ({one.op_type for one in definitions}, {one.name for one in definitions})
+    known = {s: {n.casefold(): n for n in own} for s, own in zip(_SECTIONS, names, strict=True)}
+    for section, name in config.entries:
+        if name not in known[section]:
+            noun = section.removesuffix("_config")
+            message = f"{section} names no {noun} of the dataset: {name!r}"
+            if meant := [real for key, real in known[section].items() if _is_typo(name, key)]:
+                raise FibenchError(f"{path}: {message}; did you mean {meant[0]!r}?")
+            hint = did_you_mean(name, known[section].values())
+            dataset.report(Problem(path, None, message + hint, "warning"))
+    config.checked.add(dataset)
+
+
+@dataclass(frozen=True)
+class _Config:
+    top: Settings
+    entries: dict[tuple[str, str], Settings]
+    """By section, and name in lower case."""
+    checked: "WeakSet[Dataset]" = field(default_factory=WeakSet)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, of which YAML would keep only the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value.casefold() in seen:
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value.casefold())
+        return node
+
+
+def _load(path: Path) -> _Config:
+    """A file is read anew each time, but a pipe can be read only once."""
+    return _parse(read_bytes(path) if path.is_file() else _read_pipe(path), path)
+
+
+@lru_cache(maxsize=8)
+def _parse(content: bytes, path: Path) -> _Config:
     try:
-        top = _mapping(yaml.safe_load(read_bytes(path)), path)
+        top = _mapping(yaml.load(content, _Loader), str(path))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise FibenchError(f"{path}:{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise FibenchError(f"{path}: not valid YAML: {error}") from None
+    entries = {}
+    for section in _SECTIONS:
+        for name, entry in _mapping(top.pop(section, None), f"{path}: {section}").items():
+            origin = f"{path}: {section}: {name}"
+            entries[section, str(name).casefold()] = settings_from(_mapping(entry, origin), origin)
     for key in top:
-        if key not in _SECTIONS and (hint := did_you_mean(str(key), _SECTIONS, cutoff=0.8)):
+        if hint := did_you_mean(str(key), _SECTIONS, cutoff=0.7):
             raise FibenchError(f"{path}: unknown key {key!r}{hint}")
-    layers = []
-    for section, name in zip(_SECTIONS, (definition.op_type, definition.name), strict=True):
-        entries = _mapping(top.pop(section, None), path)
-        layers += [
-            _mapping(entry, path)
-            for key, entry in entries.items()
-            if str(key).casefold() == name.casefold()
-        ]
-    return [settings_from(layer, str(path)) for layer in (*layers, top)]
+    return _Config(settings_from(top, str(path)), entries)
 
 
-def _mapping(value: Any, path: Path) -> dict[str, Any]:
+def _check_keys(options: dict[str, Any], known: list[str], origin: str) -> None:
+    for key in options:
+        if key not in known:
+            raise FibenchError(f"{origin}: unknown key {key!r}{did_you_mean(str(key), known)}")
+
+
+def _mapping(value: Any, origin: str) -> dict[str, Any]:
     if not isinstance(value, dict | None):
-        raise FibenchError(f"{path}: expected `key: value` pairs, not a {type(value).__name__}")
+        raise FibenchError(f"{origin}: expected `key: value` pairs, not a {type(value).__name__}")
     return value or {}
+
+
+def _is_typo(given: str, real: str) -> bool:
+    """Letters are swapped, or one is missing or extra. Another letter or number is another name."""
+    given, real = given.replace("-", "_"), real.replace("-", "_")
+    if abs(len(given) - len(real)) > 1 or re.findall(r"\d+", given) != re.findall(r"\d+", real):
+        return False
+    ours, theirs = Counter(given), Counter(real)
+    return ((ours - theirs) + (theirs - ours)).total() <= 1 and bool(
+        did_you_mean(given, [real], 0.75)
+    )

@@ -96,6 +96,7 @@ class Evaluator:
 
     def close(self) -> None:
         self._resources.close()
+        self._tell_problems()
 
     @property
     def environment(self) -> Environment:
@@ -131,7 +132,6 @@ class Evaluator:
         second, and ends the call with what has finished. Without `spread`, one device does it all.
         """
         flags: Settings = settings_from(settings, "settings")
-        known_problems = len(self.dataset.problems)
         try:
             if isinstance(definition, str):
                 definition = self.dataset.definition(definition)
@@ -140,7 +140,7 @@ class Evaluator:
                 self.dataset, definition, solutions, workloads, flags, config_path, seed
             )
         finally:
-            self._tell_problems(known_problems)
+            self._tell_problems()
         if "def compare" in (job.definition.hooks or "") and job.settings.tolerance.is_fixed:
             self._on_notice(f"{definition.name} has a rule of its own, which takes no tolerances")
         results = Results(job.seed, len(job.solutions) * len(job.workloads), skips)
@@ -150,9 +150,8 @@ class Evaluator:
         self._roster.start(with_triton=uses_triton)
         environment = self._roster.environment()
         if resume:
-            known_problems = len(self.dataset.problems)
             results += already_evaluated(self.dataset, job, environment, same_seed=seed is not None)
-            self._tell_problems(known_problems)
+            self._tell_problems()
             results.resumed = len(results)
             job.done = {(str(trace.solution), trace.workload.uuid) for trace in results}
         by_name = {solution.name: solution for solution in job.solutions}
@@ -177,9 +176,9 @@ class Evaluator:
             _put_in_order(results, job)
         return results
 
-    def _tell_problems(self, known: int) -> None:
-        for problem in self.dataset.problems[known:]:
-            self._on_notice(str(problem))
+    def _tell_problems(self) -> None:
+        for problem in self.dataset.new_problems():
+            self._on_notice(problem)
 
 
 def _stations(

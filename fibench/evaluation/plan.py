@@ -10,7 +10,7 @@ from fibench.dataset import Dataset
 from fibench.dataset.packing import load_solution
 from fibench.dataset.workload_check import broken_constraints, workload_faults, workload_hash
 from fibench.errors import FibenchError, did_you_mean
-from fibench.evaluation.config import config_layers
+from fibench.evaluation.config import check_config, config_layers
 from fibench.evaluation.protocol import Job, Skip
 from fibench.schema import BlobInput, Definition, Environment, Settings, Solution, Trace, Workload
 
@@ -36,6 +36,8 @@ def plan(
         raise FibenchError("a seed is a whole number from 0 to 2**63 - 1")
     chosen_solutions = _solutions(dataset, definition, solutions)
     ruled = with_family_rules(definition)
+    if config:
+        check_config(config, dataset, definition)
     effective = effective_settings(ruled, settings, config)
     runnable, hashes, skips = [], {}, []
     for workload in _workloads(dataset, definition, workloads):

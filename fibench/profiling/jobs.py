@@ -42,9 +42,8 @@ class Request:
             raise FibenchError("give workloads or axes, not both")
         settings = settings_from({"timeout": self.timeout}, "settings")
         dataset = self.dataset if isinstance(self.dataset, Dataset) else Dataset(self.dataset)
-        known_problems = len(dataset.problems)
         target = SweepTarget(dataset, self.definition, None, self.solutions)
-        for notice in filter(None, [confinement_gap(), *dataset.problems[known_problems:]]):
+        for notice in filter(None, [confinement_gap(), *dataset.new_problems()]):
             self.on_notice(str(notice))
         for variant, made in self._variants(target).items():
             blobs = {path: data for _, own in made for path, data in own.items()}

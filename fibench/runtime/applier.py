@@ -47,8 +47,8 @@ class Applier(Session):
         key, dataset = (entry.definition.name, hardware_name(device)), self.shelf.dataset
         if key not in self._evidence and (config := self._configs.get(key[0])):
             self._evidence[key] = Evidence(dataset, entry.definition, key[1], config)
-            for problem in dataset.problems[:20]:
-                warn_once(str(problem))
+            for problem in dataset.new_problems():
+                warn_once(problem)
         return self._evidence.get(key)
 
     def explain(

@@ -13,7 +13,7 @@ import torch
 from fibench.build.cache import cache_root, prune
 from fibench.build.kernel import Kernel
 from fibench.build.toolchain import cuda_architecture
-from fibench.dataset.writing import locked
+from fibench.dataset.locks import locked
 from fibench.runtime.fencing import fenced
 from fibench.runtime.locking import Gate, forkable_lock
 from fibench.schema import Definition, Solution, Source

@@ -8,7 +8,7 @@ from fibench.catalog import FAMILIES, with_family_rules
 from fibench.catalog.records import make_solutions
 from fibench.catalog.variants import VARIANT_DTYPES, with_constants, with_dtype, with_free_name
 from fibench.dataset import Dataset
-from fibench.errors import FibenchError, did_you_mean
+from fibench.errors import FibenchError
 from fibench.runtime.calls import Mismatch, warn_once
 from fibench.schema import Definition, Solution, Source, Spec
 from fibench.schema.solution import BASELINE_AUTHOR
@@ -73,7 +73,7 @@ class Shelf:
     def _named(self, name: str) -> Entry:
         if not (definition := self.definitions.get(name)):
             message = f"{self.dataset.root} has no readable definition named {name!r}"
-            warn_once(message + did_you_mean(name, self.definitions))
+            warn_once(message + self.dataset.why_absent(name, Definition))
             raise FibenchError(message)
         return Entry(definition, with_family_rules(definition), is_filed=True)
 

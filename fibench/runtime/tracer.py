@@ -18,7 +18,7 @@ from safetensors.torch import save
 from fibench.dataset import Dataset
 from fibench.dataset.calls import add_calls
 from fibench.dataset.workload_check import broken_constraints
-from fibench.dataset.writing import file_name, locked, write_file, write_new
+from fibench.dataset.writing import file_name, write_file, write_new
 from fibench.inputs.tensors import copyable
 from fibench.runtime.calls import Call, is_capturing, scalar_inputs, warn_once
 from fibench.runtime.config import TracingConfig, TracingConfigRegistry
@@ -121,7 +121,7 @@ class Tracer(Session):
                 try:
                     if (config := self._configs.get(name)) and totals:
                         news = [replace(s, calls=total - s.filed_calls) for s, total in totals]
-                        with locked(self.shelf.dataset.root):
+                        with self.shelf.dataset.locked():
                             _file(self.shelf.dataset, self._entries[name], config, news)
                     for sample, total in totals:
                         sample.filed_calls = total

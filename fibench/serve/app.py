@@ -12,9 +12,8 @@ from fastapi import Depends, FastAPI, Header, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
 from fastapi.security import HTTPBearer
+from starlette.convertors import PathConvertor, register_url_convertor
 
-from fibench.dataset import Dataset
-from fibench.errors import FibenchError
 from fibench.schema import Definition, Record, Solution, Workload
 from fibench.serve import bodies
 from fibench.serve.board import Board
@@ -27,6 +26,15 @@ from fibench.version import __version__
 _KEEP_ALIVE_S = 15
 _MOST_FAULTS_NAMED = 20
 _LONGEST = 1000
+
+
+class _AnyText(PathConvertor):
+    """A name may hold slashes and line breaks."""
+
+    regex = "(?s:.+)"
+
+
+register_url_convertor("text", _AnyText())
 
 
 def make_app(
@@ -167,15 +175,12 @@ def _add_dataset_routes(app: FastAPI, service: Service) -> None:
                 return _whole(found)
         raise Refusal(404, f"Workload not found: {uuid}")
 
-    @app.get("/solutions/{name:path}", response_model=Solution)
+    @app.get("/solutions/{name:text}", response_model=Solution)
     def solution(name: str) -> Response:
         """A submitted solution by its normalized name, or one that is filed in the dataset."""
         if submission := service.ledger.submission_of(name):
             return _json(submission.solution.to_json())
-        try:
-            return _json(Dataset(service.evaluator.dataset.root).solution(name).to_json())
-        except FibenchError:
-            raise Refusal(404, f"Solution not found: {name}") from None
+        return _json(shelf.solution(name).to_json())
 
     @app.get("/leaderboard", response_class=HTMLResponse)
     async def leaderboard() -> Response:

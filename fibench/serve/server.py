@@ -8,8 +8,8 @@ from contextlib import closing
 import uvicorn
 
 from fibench.errors import FibenchError
+from fibench.evaluation.config import check_config
 from fibench.evaluation.evaluator import Evaluator
-from fibench.evaluation.plan import effective_settings
 from fibench.serve.app import make_app
 from fibench.serve.ledger import Ledger
 from fibench.serve.service import Service
@@ -46,8 +46,10 @@ def serve(
         server.should_exit = True
 
     # A fault in the config is the owner's to see, and must fail no task that is waiting.
-    for definition in evaluator.dataset.definitions() if rules.config else ():
-        effective_settings(definition, rules.settings, rules.config)
+    if rules.config:
+        check_config(rules.config, evaluator.dataset)
+    for problem in evaluator.dataset.new_problems():
+        on_notice(problem)
     with (
         closing(Store(evaluator.dataset.root)) as store,
         _listen(host, port) as listener,

@@ -6,6 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable
 
+from fibench.dataset.submission import readable_json
 from fibench.errors import FibenchError
 from fibench.evaluation.evaluator import Evaluator
 from fibench.evaluation.fleet.roster import NoDevice
@@ -58,6 +59,7 @@ class Service:
         try:
             solution = _named_by_content(submission.solution)
             submission = submission.model_copy(update={"solution": solution})
+            readable_json(solution)
             stored = submission.to_json()
             terms = self._rules.terms(submission, self.shelf)
         except (FibenchError, ValueError, TypeError) as error:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fibench.dataset import Dataset
-from fibench.errors import did_you_mean
-from fibench.evaluation.plan import stamp
-from fibench.schema import Definition, Workload
+from fibench.dataset.index import stamp
+from fibench.errors import FibenchError
+from fibench.schema import Definition, Solution, Workload
 from fibench.serve.bodies import Refusal
 
 _FRESH_S = 1.0
@@ -23,13 +23,13 @@ class Shelf:
         self._stamps: object = None
         self._definitions: dict[str, Definition] = {}
         self._workloads: dict[str, list[Workload]] = {}
-        self._told = 0
 
     def definitions(self) -> dict[str, Definition]:
         with self._lock:
             if time.monotonic() > self._checked_at + _FRESH_S:
                 stamps = folder_stamps(self._dataset, "definitions", "workloads")
                 if stamps != self._stamps:
+                    self._dataset.refresh()
                     self._definitions = {one.name: one for one in self._dataset.definitions()}
                     self._stamps, self._workloads = stamps, {}
                     self._tell_problems()
@@ -39,7 +39,7 @@ class Shelf:
     def definition(self, name: str, status: int = 404) -> Definition:
         definitions = self.definitions()
         if name not in definitions:
-            hint = did_you_mean(name[:240], definitions)
+            hint = self._dataset.why_absent(name[:240], Definition)
             raise Refusal(status, f"Definition not found: {name}{hint}")
         return definitions[name]
 
@@ -51,10 +51,16 @@ class Shelf:
                 self._tell_problems()
             return self._workloads[definition]
 
+    def solution(self, name: str) -> Solution:
+        try:
+            return self._dataset.solution(name[:240])
+        except FibenchError:
+            hint = self._dataset.why_absent(name[:240], Solution)
+            raise Refusal(404, f"Solution not found: {name}{hint}") from None
+
     def _tell_problems(self) -> None:
-        for problem in self._dataset.problems[self._told :]:
-            self._on_notice(str(problem))
-        self._told = len(self._dataset.problems)
+        for problem in self._dataset.new_problems():
+            self._on_notice(problem)
 
 
 def folder_stamps(dataset: Dataset, *folders: str) -> object:

@@ -5,7 +5,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from fibench.dataset.dataset import STATE_FOLDER
-from fibench.dataset.writing import append_lines, write_file
+from fibench.dataset.writing import append_lines, sync_folder, write_file
 from fibench.errors import FibenchError
 from fibench.serve.task import Ticket
 
@@ -36,12 +36,14 @@ class Store:
         for file in folder.glob(f"{path.name}*"):
             file.chmod(0o600)
         write_file(folder / ".gitignore", b"*\n")
+        sync_folder(root)
         try:
             self._db = sqlite3.connect(path, timeout=1, check_same_thread=False)
             # The lock keeps a second server out, and lets the log work on a network file system.
             self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
             self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute("PRAGMA synchronous = NORMAL")
+            # Each commit reaches the disk before a client hears of it.
+            self._db.execute("PRAGMA synchronous = FULL")
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if not version:
                 self._db.executescript(_SCHEMA)
@@ -96,8 +98,8 @@ class Store:
                 if id in self._may_be_filed and path.exists():
                     lines = _absent(lines, path)
                 self._may_be_filed.add(id)
-                if lines:
-                    append_lines(path, lines)
+                # They must be on the disk before the store forgets them, even if none is absent.
+                append_lines(path, lines, sync=True)
                 with self._db:
                     self._db.execute("DELETE FROM unfiled WHERE id = ?", [id])
                 self._may_be_filed.remove(id)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
 import psutil
@@ -135,6 +136,8 @@ def test_bad_bodies_are_refused_with_a_reason(server):
     assert len(changed({"spec": spec})[1]) < 2000
     assert "30,000 values" in changed({"notes": [0] * 30_000})[1]
     assert "32 deep" in changed({"notes": json.loads("[" * 40 + "]" * 40)})[1]
+    long_name = [*by("ann").to_dict()["sources"], {"path": "é" * 200, "content": ""}]
+    assert "could not be read back" in changed({"sources": long_name})[1]
     assert changed(workload_uuid=["double-1"])[0] == 422
     assert "at most 300" in changed(settings={"timeout": 301})[1]
     assert "unknown key" in changed(settings={"config": "settings.yaml"})[1]
@@ -247,6 +250,11 @@ def test_viewers_of_the_leaderboard_share_a_rendering_and_one_thread(tmp_path):
     assert asyncio.run(view(Busy(dataset))) == [b"page"] * 50
     assert len(threads) <= 2
     assert max(threads) <= before + 2
+
+
+def test_a_solution_of_any_name_can_be_fetched(server):
+    name = server.task(server.submit(by("ann", name="a/b\nc?")))["solution"]
+    assert server.http.get(f"/solutions/{quote(name, safe='')}").json()["name"] == name
 
 
 def test_repeated_request_makes_one_task(server):
@@ -457,6 +465,16 @@ def test_crash_while_appending_neither_loses_nor_doubles_a_trace(tmp_path, writt
         assert (store.file_traces(), store.unfinished(), store.result("id")) == ([], [], b"result")
         store.close()
     assert path.read_bytes() == b"one\ntwo\n"
+
+
+def test_the_store_syncs_each_commit_and_the_traces_that_it_forgets(tmp_path, monkeypatch):
+    store, path, synced, fsync = Store(tmp_path), tmp_path / "traces/new.jsonl", set(), os.fsync
+    assert store._db.execute("PRAGMA synchronous").fetchone() == (2,)
+    monkeypatch.setattr(os, "fsync", lambda fd: (synced.add(os.fstat(fd).st_ino), fsync(fd)))
+    store.finish("id", b"result", path, b"one\n")
+    assert store.file_traces() == []
+    store.close()
+    assert synced == {one.stat().st_ino for one in (path, *path.parents[:2])}
 
 
 @pytest.mark.gpu

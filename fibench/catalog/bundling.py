@@ -1,8 +1,8 @@
-"""From functions in the catalog's source files to one source text that stands alone."""
+"""Copies functions of the catalog, with all that they use, into one source text."""
 
 import ast
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -17,18 +17,23 @@ class Statement(NamedTuple):
     """With the comments above it."""
 
 
-def bundle(targets: Sequence[str], entry_points: Sequence[str]) -> str:
+def bundle(targets: Iterable[str], entry_points: Sequence[str]) -> str:
     """The functions named as `module:function`, all that they use, and then the entry points."""
     needed: dict[tuple[str, str], Statement] = {}
     for target in targets:
         module, name = target.split(":")
         _collect(module, name, needed)
-    imports = sorted({line for (_, name), found in needed.items() for line in _import(found, name)})
-    standard = [
-        line for line in imports if line.split()[1].split(".")[0] in sys.stdlib_module_names
+    standard, third_party = set[str](), set[str]()
+    for (_, name), (node, _) in needed.items():
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            alone = isinstance(node, ast.ImportFrom) and f"from {node.module} import {name}"
+            line = alone or ast.unparse(node)
+            is_standard = line.split()[1].split(".")[0] in sys.stdlib_module_names
+            (standard if is_standard else third_party).add(line)
+    header = [
+        sorted(group, key=lambda line: (line.startswith("from"), line))
+        for group in (standard, third_party)
     ]
-    groups = (standard, [line for line in imports if line not in standard])
-    header = [sorted(group, key=lambda line: line.startswith("from")) for group in groups if group]
     # In the order of their files, since one comment may cover several.
     in_order = sorted(
         (module, found.node.lineno, found)
@@ -37,11 +42,7 @@ def bundle(targets: Sequence[str], entry_points: Sequence[str]) -> str:
     )
     constants = [found.text for *_, found in in_order]
     preamble = "\n\n".join("\n".join(lines) for lines in (*header, constants) if lines)
-    code = [
-        found.text
-        for found in needed.values()
-        if isinstance(found.node, ast.FunctionDef | ast.ClassDef)
-    ]
+    code = [t for node, t in needed.values() if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     return "\n\n\n".join([preamble, *code, *entry_points]).lstrip() + "\n"
 
 
@@ -79,15 +80,6 @@ def _collect(module: str, name: str, needed: dict[tuple[str, str], Statement]) -
         if isinstance(used, ast.Name) and used.id != name and used.id in _statements(module):
             _collect(module, used.id, needed)
     needed[module, name] = statement
-
-
-def _import(statement: Statement, name: str) -> Iterator[str]:
-    """The line that imports this name alone, if the statement is an import."""
-    node = statement.node
-    if isinstance(node, ast.Import):
-        yield ast.unparse(node)
-    elif isinstance(node, ast.ImportFrom):
-        yield f"from {node.module} import {name}"
 
 
 @cache

@@ -1,10 +1,10 @@
-"""What describes a kernel family: one operation, with a model's constants left open."""
+"""The description of a kernel family: one operation, for any values of a model's constants."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from fibench.schema import Definition, Role, TensorSpec
+from fibench.schema import Definition, TensorSpec
 
 Constants: TypeAlias = Mapping[str, Any]
 
@@ -18,22 +18,22 @@ class Signature:
     outputs: dict[str, TensorSpec]
     constraints: list[str] = field(default_factory=list)
     derived_axes: Mapping[str, int] = field(default_factory=dict)
-    """Constant axes besides those that are both a constant and part of a shape."""
+    """Constant axes that are computed from the constants, or that are in no shape."""
 
 
 class Kernel(NamedTuple):
-    """A solution. Functions are named as `module:function`, from the catalog's folder.
+    """A solution. Its functions are named as `module:function`, within the operation's folder.
 
-    A function is given the inputs and constants that its parameters name. What `setup` returns
-    is given to `run` as `plan`. What each of `steps` returns, on every call, is given to `run`
-    under the step's name.
+    A function is given the inputs and constants that its parameters name.
     """
 
     library: str
     description: str
     run: str
     setup: str | None = None
+    """A function of `run`'s module, without the module. Its result is passed to `run` as `plan`."""
     steps: Mapping[str, str] = {}
+    """Functions that precede `run` in every call. Each result is passed under the step's name."""
 
 
 class Requirement(NamedTuple):
@@ -48,26 +48,33 @@ class Family:
     description: str
     name_pattern: str
     constants: Constants
-    """With their default values."""
+    """The sizes and other numbers that a model fixes, with their default values."""
     signature: Callable[[Constants], Signature]
     cases: Callable[[Constants], Iterable[Case]]
-    reference: Kernel
-    """Its setup, if it has one, is made part of its run."""
     kernels: Sequence[Kernel]
     """The first is the baseline."""
     hooks: Mapping[str, str]
+    """For each hook, a function in the folder's `hooks.py`."""
+    reference: str | None = None
+    """As `module:function`. Without it, the `torch` solution is also the reference."""
     rules: Mapping[str, Any] = field(default_factory=dict)
     """Values for a definition's `tolerance`, `input_scales` and `draws`."""
     other_signatures: Sequence[Signature] = ()
-    """Those, besides the one of its default constants, that the hooks also serve."""
+    """Further signatures that the hooks work for, besides that of the default constants."""
     hook_constants: Callable[[Definition], Constants | None] = lambda definition: {}
     """The constants that the hooks need, read from a definition; None if they cannot be told."""
     requirements: Sequence[Requirement] = ()
+    folder: str = ""
+    """The operation's folder, which `families.py` fills in."""
 
 
-def tensor(dtype: str, axes: str, description: str, role: Role | None = None) -> TensorSpec:
-    spec = TensorSpec(shape=axes.split(), dtype=dtype, description=description)
-    return spec.model_copy(update={"role": role}) if role else spec
+def tensor(dtype: str, axes: str, description: str, **fields: Any) -> TensorSpec:
+    return TensorSpec(shape=axes.split(), dtype=dtype, description=description, **fields)
+
+
+def table(axes: str, description: str, dtype: str = "int32") -> TensorSpec:
+    """An input such as offsets or page ids, whose values `setup()` may use."""
+    return tensor(dtype, axes, description, role="structure")
 
 
 def scalar(dtype: str, description: str) -> TensorSpec:

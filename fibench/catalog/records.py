@@ -1,4 +1,4 @@
-"""From a family and its constants to a definition, solutions and workloads."""
+"""Builds a family's definition, solutions and workloads for a set of constants."""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -34,36 +34,34 @@ def make_definition(family: Family, constants: Constants, name: str | None = Non
     signature = family.signature(constants)
     values = {**constants, **signature.derived_axes}
     specs = signature.inputs | signature.outputs
-    axes = [
-        *(axis for spec in specs.values() for axis in spec.shape or ()),
-        *signature.derived_axes,
-    ]
+    axes = [axis for spec in specs.values() for axis in spec.shape or ()]
+    plain = (kernel for kernel in family.kernels if kernel.library == "torch")
+    reference = Kernel("torch", "", family.reference) if family.reference else next(plain)
     return Definition(
         name=name or family.name_pattern.format_map(constants),
         op_type=family.op_type,
         description=family.description.format_map(constants),
         axes={
             axis: Axis(type="const", value=values[axis]) if axis in values else Axis(type="var")
-            for axis in axes
+            for axis in (*axes, *signature.derived_axes)
         },
         constraints=signature.constraints,
         inputs=signature.inputs,
         outputs=signature.outputs,
-        reference=_source(family.reference, list(signature.inputs), constants, with_setup=False),
+        reference=_source(family, reference, list(signature.inputs), constants, with_setup=False),
         hooks=hooks_source(family, constants),
         **family.rules,
     )
 
 
 def hooks_source(family: Family, constants: Constants) -> str:
+    targets = {hook: f"{family.folder}.hooks:{name}" for hook, name in family.hooks.items()}
     entry_points = [
-        entry_point(
-            hook, parameters, call("return", family.hooks[hook], _arguments(parameters, constants))
-        )
-        for hook, parameters in _HOOK_PARAMETERS.items()
-        if hook in family.hooks
+        entry_point(hook, names, call("return", targets[hook], _arguments(names, constants)))
+        for hook, names in _HOOK_PARAMETERS.items()
+        if hook in targets
     ]
-    return bundle(list(family.hooks.values()), entry_points)
+    return bundle(targets.values(), entry_points)
 
 
 def make_solutions(
@@ -71,7 +69,7 @@ def make_solutions(
 ) -> Iterator[Solution]:
     for kernel in family.kernels:
         language, hardware, dependencies = _LIBRARIES[kernel.library]
-        source = _source(kernel, list(definition.inputs), constants, with_setup=True)
+        source = _source(family, kernel, list(definition.inputs), constants, with_setup=True)
         yield Solution(
             name=f"{kernel.library}_{definition.name}",
             definition=definition.name,
@@ -113,11 +111,16 @@ def workload_id(definition: Definition, case: Case) -> uuid.UUID:
     return uuid.UUID(digest([definition.name, case]), version=4)
 
 
-def _source(kernel: Kernel, inputs: list[str], constants: Constants, *, with_setup: bool) -> str:
-    steps = {**({"plan": kernel.setup} if kernel.setup else {}), **kernel.steps}
+def _source(
+    family: Family, kernel: Kernel, inputs: list[str], constants: Constants, *, with_setup: bool
+) -> str:
+    """Without `with_setup`, as in a reference, `run` also calls the kernel's setup function."""
+    run = f"{family.folder}.{kernel.run}"
+    steps = {"plan": f"{run.partition(':')[0]}:{kernel.setup}"} if kernel.setup else {}
+    steps |= {name: f"{family.folder}.{target}" for name, target in kernel.steps.items()}
     arguments = _arguments([*inputs, *steps], constants)
     body = [call(f"{name} =", target, arguments) for name, target in steps.items()]
-    body.append(call("return", kernel.run, arguments))
+    body.append(call("return", run, arguments))
     if kernel.setup and with_setup:
         entry_points = [
             entry_point("setup", inputs, body[0], '    return {"plan": plan}'),
@@ -125,7 +128,7 @@ def _source(kernel: Kernel, inputs: list[str], constants: Constants, *, with_set
         ]
     else:
         entry_points = [entry_point("run", inputs, *body)]
-    return bundle([*steps.values(), kernel.run], entry_points)
+    return bundle([*steps.values(), run], entry_points)
 
 
 def _arguments(variables: Sequence[str], constants: Constants) -> dict[str, str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import TypeVar
 
-from fibench.catalog.families import checked_constants, matching_family
+from fibench.catalog.families import matching_family, resolve
 from fibench.catalog.family import Constants, Family
 from fibench.catalog.records import make_definition
 from fibench.schema import Definition, Solution
@@ -28,9 +28,9 @@ def find_origin(definition: Definition) -> tuple[Family | None, Constants]:
     return None, {}
 
 
-def with_constants(family: Family, given: Constants) -> Definition:
+def make_variant(family: Family, given: Constants) -> Definition:
     """The family's definition, with a name that shows every constant that is not the default."""
-    constants = checked_constants(family, given)
+    _, constants = resolve(family.name, given)
     suffix = "".join(
         f"_{name}{value}"
         for name, value in constants.items()

@@ -31,6 +31,8 @@ class Trial(NamedTuple):
 
 
 class Inputs:
+    """Draws one workload's inputs. `given` has the scalars and the tensors that it stores."""
+
     def __init__(
         self,
         definition: Definition,
@@ -48,17 +50,15 @@ class Inputs:
         self.given: Values = {}
         self._reseed("scalars")
         for name, spec in definition.inputs.items():
-            source = workload.inputs.get(name)
+            source, dtype = workload.inputs.get(name), torch_dtype(spec.dtype)
             if isinstance(source, BlobInput):
                 stored = open_blob(root / source.path, "pt").get_tensor(source.tensor_key)
-                value = stored.view(torch_dtype(spec.dtype))
+                value = stored.view(dtype)
                 self.given[name] = value.item() if spec.shape is None else value.to(device)
             elif isinstance(source, ScalarInput):
                 self.given[name] = source.value
                 if spec.shape is not None:
-                    self.given[name] = torch.tensor(source.value).to(
-                        device, torch_dtype(spec.dtype)
-                    )
+                    self.given[name] = torch.tensor(source.value).to(device, dtype)
             elif spec.shape is None:
                 self.given[name] = self._random(name, spec).item() if source else None
         self.scalars = {n: v for n, v in self.given.items() if not isinstance(v, torch.Tensor)}
@@ -97,17 +97,15 @@ class Inputs:
         return values
 
     def _reseed(self, purpose: str) -> None:
-        self._generator.manual_seed(
-            int(digest([self._seed, self._workload.uuid, purpose])[:15], 16)
-        )
+        hashed = digest([self._seed, self._workload.uuid, purpose])
+        self._generator.manual_seed(int(hashed[:15], 16))
 
     def _random(self, name: str, spec: TensorSpec, scale: float = 1) -> torch.Tensor:
         shape, dtype = shape_of(spec, self._axes), torch_dtype(spec.dtype)
         generator, device = self._generator, self._device
         if dtype == FP4:
-            return pack_fp4(
-                torch.randn((*shape, 2), generator=generator, device=device).clamp(-2, 2)
-            )
+            pairs = torch.randn((*shape, 2), generator=generator, device=device)
+            return pack_fp4(pairs.clamp(-2, 2))
         tensor = torch.empty(shape, dtype=dtype, device=device)
         source = self._workload.inputs.get(name)
         if source and source.type == "random_ue8m0":
@@ -131,7 +129,7 @@ class Inputs:
         return _can_jitter(stored) or (is_free and stored.dim() > 0 and len(stored) > 1)
 
     def _varied(self, stored: torch.Tensor) -> torch.Tensor:
-        """Floats keep their signs, zeros and rough sizes. Other rows change places."""
+        """Scales each float by 0.75 to 1, and shuffles the rows of any other tensor."""
         if not _can_jitter(stored):
             order = torch.randperm(len(stored), generator=self._generator, device=self._device)
             return copyable(stored)[order].view(stored.dtype)

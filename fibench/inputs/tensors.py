@@ -38,7 +38,7 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def copyable(tensor: torch.Tensor) -> torch.Tensor:
-    """torch has almost no kernels for FP4."""
+    """Views FP4 as bytes, since torch has almost no kernels for it."""
     return tensor.view(torch.uint8) if tensor.dtype == FP4 else tensor
 
 
@@ -67,6 +67,5 @@ def pack_fp4(pairs: torch.Tensor) -> torch.Tensor:
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """torch's CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-        error
-    )
+    kinds = (MemoryError, torch.OutOfMemoryError)
+    return isinstance(error, kinds) or "allocate memory" in str(error)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fibench.catalog import FAMILIES, with_family_rules
 from fibench.catalog.records import make_solutions
-from fibench.catalog.variants import VARIANT_DTYPES, with_constants, with_dtype, with_free_name
+from fibench.catalog.variants import VARIANT_DTYPES, make_variant, with_dtype, with_free_name
 from fibench.dataset import Dataset
 from fibench.errors import FibenchError
 from fibench.runtime.calls import Mismatch, warn_once
@@ -83,7 +83,7 @@ class Shelf:
             raise FibenchError(f"the catalog has no {family.name} in {wanted.dtype}")
         values = {**family.constants, **constants}
         taken = {name: filed.hash for name, filed in self.definitions.items()}
-        made = with_free_name(with_dtype(with_constants(family, values), wanted.dtype), taken)
+        made = with_free_name(with_dtype(make_variant(family, values), wanted.dtype), taken)
         public_name = family.name_pattern.format_map(values)
         unnamed = {
             value for name, value in constants.items() if f"{{{name}}}" not in family.name_pattern

@@ -75,13 +75,13 @@ class BatchSpec:
         return sum(count * -(-length // page_size) for count, _, length in self.segments)
 
     def each_sequence(self) -> tuple[list[int], list[int]]:
-        """The new tokens, and the lengths."""
+        """For each sequence, the number of its new tokens, and its length."""
         spread = [segment for segment in self.segments for _ in range(segment.sequences)]
         return [segment.queries for segment in spread], [segment.length for segment in spread]
 
 
 def whole_number(text: str) -> int:
-    """Digits, which a final k multiplies by 1024."""
+    """Parses digits, where a final k multiplies by 1,024."""
     return int(text.removesuffix("k")) * (1024 if text.endswith("k") else 1)
 
 

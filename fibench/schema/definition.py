@@ -44,7 +44,7 @@ class TensorSpec(HandWritten):
     in_place: bool = False
     """The kernel updates this input, and its final value is checked like an output."""
     differentiable: bool = True
-    """If false, a float input is owed no gradient, and a float output is given no cotangent."""
+    """If false, a float input needs no gradient, and a float output gets no cotangent."""
 
 
 class Definition(HandWritten):
@@ -88,7 +88,7 @@ class Definition(HandWritten):
         return constraints
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if "run" not in _functions(self.reference):
             raise ValueError("the reference needs a top-level `def run`")
         if self.draws and "compare" not in _functions(self.hooks or ""):
@@ -122,7 +122,7 @@ class Definition(HandWritten):
 
     @cached_property
     def hash(self) -> str:
-        """Covers what can change a verdict, so not descriptions or tags."""
+        """A hash of all that can change a verdict, which leaves out descriptions and tags."""
         prose = {"__all__": {"description"}}
         return digest(
             self.model_dump(
@@ -143,10 +143,10 @@ class Definition(HandWritten):
         }
 
     def roles(self, workload: Workload) -> dict[str, Role]:
-        """What `setup()` may use of each input: the values of structure and weights, not data."""
+        """Each input's role. `setup()` may use the values of structure and weights, not data."""
         roles = {name: self._default_role(name, workload) for name in self.inputs}
         undeclared = [name for name, spec in self.inputs.items() if spec.role is None]
-        # Something must change after setup(), or setup() could compute the answer.
+        # At least one input must change after setup(), or setup() could compute the answer.
         for demoted in ("weight", "structure"):
             if "data" not in roles.values():
                 for name in undeclared:
@@ -175,7 +175,7 @@ def bytes_of(spec: TensorSpec, axes: Mapping[str, int]) -> int:
 
 
 def dtype_of(definition: Definition) -> str | None:
-    """The float type of its narrowest input tensor."""
+    """The narrowest float type among the input tensors."""
     specs = definition.inputs.values()
     floats = (s.dtype for s in specs if s.shape is not None and DTYPES[s.dtype].is_float)
     return min(floats, key=lambda dtype: DTYPES[dtype].itemsize, default=None)

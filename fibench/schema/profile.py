@@ -31,7 +31,7 @@ class Launch(Record):
 
     name: str
     symbol: str
-    """The name as it is linked."""
+    """The mangled name."""
     family: Name
     duration_ns: Count
     grid: Extent | None = None
@@ -40,7 +40,7 @@ class Launch(Record):
     shared_memory_bytes: Count | None = None
     """For each block, static and dynamic."""
     local_memory_bytes: Count | None = None
-    """For each thread. Spilt registers go there."""
+    """For each thread. It includes spilled registers."""
     copied_bytes: Count | None = None
     counters: Counters | None = None
 
@@ -57,7 +57,7 @@ class Profile(Record):
     op_type: Name
     dtype: str | None
     axes: dict[str, NonNegativeInt]
-    """The constant ones too, so that a profile needs no definition to be read."""
+    """Includes the constant axes, so that a profile can be read without its definition."""
     output_elements: NonNegativeInt
     calls: Count
     """How many calls each duration is the median of."""

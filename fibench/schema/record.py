@@ -86,7 +86,7 @@ def _stay_inside(path: str) -> str:
     return path
 
 
-def _spell_non_finite(value: float) -> float | str:
+def _non_finite_as_text(value: float) -> float | str:
     if math.isfinite(value):
         return value
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
@@ -95,4 +95,4 @@ def _spell_non_finite(value: float) -> float | str:
 Name = Annotated[str, Field(min_length=1, max_length=240)]
 RelativePath = Annotated[str, AfterValidator(_stay_inside)]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-SpeltNonFinite = PlainSerializer(_spell_non_finite, return_type=Any, when_used="json")
+SpeltNonFinite = PlainSerializer(_non_finite_as_text, return_type=Any, when_used="json")

@@ -90,7 +90,7 @@ class Solution(HandWritten):
 
     @cached_property
     def hash(self) -> str:
-        """Covers what gets built and how it is called, so not the name or the author."""
+        """A hash of what is built and how it is called, without the name or the author."""
         spec = self.spec
         stated = "destination_passing_style" in spec.model_fields_set
         return digest(

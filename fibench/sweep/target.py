@@ -78,7 +78,7 @@ class SweepTarget:
     def _make_variant(self, constants: Constants, dtype: str | None) -> Variant:
         definition = self.base
         if self.family and constants != self.constants:
-            definition = variants.with_constants(self.family, constants)
+            definition = variants.make_variant(self.family, constants)
         definition = variants.with_dtype(definition, dtype)
         definition = variants.with_free_name(definition, self._definition_hashes)
         own, saved = self._family_solutions(definition, constants), self._solution_hashes

@@ -3,8 +3,6 @@
 from fibench.catalog.causal.family import NOT_EMPTY, TOKENS, batches
 from fibench.catalog.family import Family, Kernel, Signature, tensor
 
-_PLAIN = Kernel("torch", "In float32, by blocks of rows.", "abc_attention.reference:attend_slots")
-
 FAMILIES = (
     Family(
         name="abc_attention",
@@ -28,12 +26,11 @@ FAMILIES = (
             [NOT_EMPTY],
         ),
         cases=batches((2, 37, 4), (8, 64, 32), (8, 129, 32), (8, 512, 32), (1, 2048, 16)),
-        reference=_PLAIN,
         kernels=[
-            Kernel("fla", "fla's chunk_abc.", "abc_attention.fla_kernel:attend_slots"),
-            _PLAIN,
+            Kernel("fla", "fla's chunk_abc.", "fla_kernel:attend_slots"),
+            Kernel("torch", "In float32, by blocks of rows.", "reference:attend_slots"),
         ],
-        hooks={"cost": "abc_attention.hooks:slots_cost"},
+        hooks={"cost": "slots_cost"},
         # Small logits make all slots alike, and the gradients of q and k then cancel to rounding.
         rules={"input_scales": (1, 1)},
     ),

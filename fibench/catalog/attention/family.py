@@ -11,16 +11,15 @@ from fibench.catalog.family import (
     Signature,
     multiple_of,
     scalar,
+    table,
     tensor,
 )
 from fibench.schema import TensorSpec
 
 SM_SCALE = {"sm_scale": scalar("float32", "Multiplies the scores before the softmax.")}
-_QO_INDPTR = {
-    "qo_indptr": tensor("int32", "len_indptr", "Where each sequence's queries start.", "structure")
-}
+_QO_INDPTR = {"qo_indptr": table("len_indptr", "Where each sequence's queries start.")}
 _QUERY_TOTAL = "total_q == qo_indptr[-1].item()"
-_HOOKS = {"generate": "attention.hooks:valid_tables", "cost": "attention.hooks:attention_cost"}
+_HOOKS = {"generate": "valid_tables", "cost": "attention_cost"}
 
 
 def attention_outputs(rows: str, value_dim: str) -> dict[str, TensorSpec]:
@@ -60,15 +59,13 @@ def _paged(constants: Constants, *, latent: bool, prefill: bool) -> Signature:
     rows = "total_q" if prefill else "batch_size"
     inputs = (latent_inputs if latent else _grouped_inputs)(rows) | (_QO_INDPTR if prefill else {})
     inputs |= {
-        "kv_indptr": tensor("int32", "len_indptr", "Where each sequence's ids start.", "structure"),
-        "kv_indices": tensor("int32", "num_kv_indices", "Page ids, in token order.", "structure"),
+        "kv_indptr": table("len_indptr", "Where each sequence's ids start."),
+        "kv_indices": table("num_kv_indices", "Page ids, in token order."),
     }
     if constants["page_size"] > 1:
         # Most public GQA prefill definitions declare one entry too many. It is never read.
         axis = "len_indptr" if prefill and not latent else "batch_size"
-        inputs["kv_last_page_len"] = tensor(
-            "int32", axis, "How many tokens each sequence's last page holds.", "structure"
-        )
+        inputs["kv_last_page_len"] = table(axis, "How many tokens each sequence's last page holds.")
     return Signature(
         inputs | SM_SCALE,
         attention_outputs(rows, "head_dim_ckv" if latent else "head_dim"),
@@ -85,25 +82,20 @@ def _ragged(constants: Constants, *, key_dim: str, value_dim: str) -> Signature:
         "k": tensor("bfloat16", f"total_kv num_kv_heads {key_dim}", "Keys."),
         "v": tensor("bfloat16", f"total_kv num_kv_heads {value_dim}", "Values."),
         **_QO_INDPTR,
-        "kv_indptr": tensor("int32", "len_indptr", "Where each one's keys start.", "structure"),
+        "kv_indptr": table("len_indptr", "Where each one's keys start."),
     }
     constraints = [_QUERY_TOTAL, "total_kv == kv_indptr[-1].item()"]
     return Signature(inputs | SM_SCALE, attention_outputs("total_q", value_dim), constraints)
 
 
 def _flashinfer(wrapper: str, setup: str, run: str) -> Kernel:
-    module = "attention.flashinfer_kernels"
     description = f"FlashInfer's {wrapper} wrapper, planned in setup()."
-    return Kernel("flashinfer", description, f"{module}:{run}", f"{module}:{setup}")
+    return Kernel("flashinfer", description, f"flashinfer_kernels:{run}", setup)
 
 
+_TILED = "Plain torch on padded tiles, which setup() lays out."
 _TORCH_PAGED, _TORCH_RAGGED, _TORCH_LATENT = (
-    Kernel(
-        "torch",
-        "Plain torch on padded tiles, which setup() lays out.",
-        f"attention.reference:attend_{layout}",
-        "attention.reference:plan_tiles",
-    )
+    Kernel("torch", _TILED, f"reference:attend_{layout}", "plan_tiles")
     for layout in ("paged", "ragged", "latent")
 )
 _CAUSAL = "The queries are a sequence's last tokens, and each sees the keys up to its own."
@@ -118,14 +110,13 @@ _GQA_DECODE = Family(
     constants={"num_qo_heads": 32, "num_kv_heads": 8, "head_dim": 128, "page_size": 1},
     signature=partial(_paged, latent=False, prefill=False),
     cases=workloads.gqa_decode,
-    reference=_TORCH_PAGED,
     kernels=[
         _flashinfer("decode", "plan_decode", "run_paged"),
         Kernel(
             "triton",
             "Split-KV decoding in one launch, with the splits planned in setup().",
-            "attention.triton_decode:decode",
-            "attention.triton_decode:plan_splits",
+            "triton_decode:decode",
+            "plan_splits",
         ),
         _TORCH_PAGED,
     ],
@@ -147,8 +138,8 @@ _GQA_PREFILL = replace(
         Kernel(
             "fa3",
             "FlashAttention-3, with its page table and schedule made in setup().",
-            "attention.fa3_prefill:run_prefill",
-            "attention.fa3_prefill:plan_prefill",
+            "fa3_prefill:run_prefill",
+            "plan_prefill",
         ),
         _TORCH_PAGED,
     ],
@@ -161,7 +152,6 @@ _GQA_RAGGED = Family(
     constants={"num_qo_heads": 32, "num_kv_heads": 8, "head_dim": 128},
     signature=partial(_ragged, key_dim="head_dim", value_dim="head_dim"),
     cases=workloads.ragged_prefill,
-    reference=_TORCH_RAGGED,
     kernels=[_flashinfer("ragged prefill", "plan_ragged", "run_ragged"), _TORCH_RAGGED],
     hooks=_HOOKS,
     requirements=_GQA_DECODE.requirements,
@@ -174,7 +164,6 @@ _MLA_DECODE = Family(
     constants={"num_qo_heads": 16, "head_dim_ckv": 512, "head_dim_kpe": 64, "page_size": 1},
     signature=partial(_paged, latent=True, prefill=False),
     cases=workloads.mla_decode,
-    reference=_TORCH_LATENT,
     kernels=[_flashinfer("MLA", "plan_latent", "run_latent"), _TORCH_LATENT],
     hooks=_HOOKS,
     other_signatures=[_paged({"page_size": 64}, latent=True, prefill=False)],

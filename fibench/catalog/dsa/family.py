@@ -12,6 +12,7 @@ from fibench.catalog.family import (
     Kernel,
     Signature,
     multiple_of,
+    table,
     tensor,
 )
 from fibench.catalog.traffic import allocate, skewed_lengths
@@ -37,8 +38,8 @@ def _indexer_signature(constants: Constants) -> Signature:
             "Each page's bytes are all its FP8 keys, then a float32 scale for each key.",
         ),
         "weights": tensor("float32", "batch_size num_index_heads", "The weight of each head."),
-        "seq_lens": tensor("int32", "batch_size", "The tokens of each sequence.", "structure"),
-        "block_table": tensor("int32", "batch_size max_num_pages", "Page ids.", "structure"),
+        "seq_lens": table("batch_size", "The tokens of each sequence."),
+        "block_table": table("batch_size max_num_pages", "Page ids."),
     }
     return Signature(
         inputs,
@@ -63,9 +64,6 @@ def _output_width(definition: Definition) -> Constants | None:
     return {"topk": topk} if topk else None
 
 
-_ATTENTION = Kernel("torch", "Plain torch, in float32.", "dsa.reference:sparse_attention")
-_INDEXER = Kernel("torch", "Plain torch, in float32.", "dsa.reference:select_tokens")
-
 FAMILIES = (
     Family(
         name="dsa_sparse_attention",
@@ -82,14 +80,13 @@ FAMILIES = (
         },
         signature=lambda constants: Signature(
             latent_inputs("num_tokens")
-            | {"sparse_indices": tensor("int32", "num_tokens topk", _SLOTS, "structure")}
+            | {"sparse_indices": table("num_tokens topk", _SLOTS)}
             | SM_SCALE,
             attention_outputs("num_tokens", "head_dim_ckv"),
         ),
         cases=_attention_cases,
-        reference=_ATTENTION,
-        kernels=[_ATTENTION],
-        hooks={"generate": "dsa.hooks:valid_selection", "cost": "dsa.hooks:sparse_cost"},
+        kernels=[Kernel("torch", "Plain torch, in float32.", "reference:sparse_attention")],
+        hooks={"generate": "valid_selection", "cost": "sparse_cost"},
     ),
     Family(
         name="dsa_topk_indexer",
@@ -101,12 +98,11 @@ FAMILIES = (
         constants={"num_index_heads": 64, "index_head_dim": 128, "topk": 2048, "page_size": 64},
         signature=_indexer_signature,
         cases=_indexer_cases,
-        reference=_INDEXER,
-        kernels=[_INDEXER],
+        kernels=[Kernel("torch", "Plain torch, in float32.", "reference:select_tokens")],
         hooks={
-            "generate": "dsa.hooks:valid_index_cache",
-            "compare": "dsa.hooks:wrong_selection",
-            "cost": "dsa.hooks:indexer_cost",
+            "generate": "valid_index_cache",
+            "compare": "wrong_selection",
+            "cost": "indexer_cost",
         },
         rules={"input_scales": (1, 1)},
         hook_constants=_output_width,

@@ -11,6 +11,7 @@ from fibench.catalog.family import (
     Signature,
     multiple_of,
     scalar,
+    table,
     tensor,
 )
 from fibench.catalog.traffic import offsets, skewed_lengths
@@ -60,14 +61,15 @@ def _multi_token(constants: Constants) -> Signature:
     pool = f"pool_size {_STATE}"
     states = {
         "initial_state": tensor("float32", pool, "A pool of S, as [value, key]."),
-        "initial_state_indices": tensor("int32", "batch_size", "Slots of the pool.", "structure"),
+        "initial_state_indices": table("batch_size", "Slots of the pool."),
     }
-    history = tensor("float32", f"pool_size seq_len {_STATE}", "Takes S after each token.")
+    each_token = f"pool_size seq_len {_STATE}"
+    history = tensor("float32", each_token, "Takes S after each token.", in_place=True)
     return _signature(
         constants,
         "batch_size seq_len",
         states,
-        _SCALE | {"intermediate_states_buffer": history.model_copy(update={"in_place": True})},
+        _SCALE | {"intermediate_states_buffer": history},
         {"final_state": tensor("float32", pool, "The pool, unchanged: no draft is accepted yet.")},
         "pool_size >= batch_size",
     )
@@ -75,7 +77,7 @@ def _multi_token(constants: Constants) -> Signature:
 
 def _prefill(constants: Constants) -> Signature:
     states = f"num_seqs {_STATE}"
-    starts = tensor("int64", "len_cu_seqlens", "Where each sequence starts.", "structure")
+    starts = table("len_cu_seqlens", "Where each sequence starts.", "int64")
     return _signature(
         constants,
         "total_seq_len",
@@ -103,14 +105,14 @@ def _prefill_cases(constants: Constants) -> Iterator[Case]:
         yield {"total_seq_len": tokens, "num_seqs": count, "cu_seqlens": starts} | _scale(constants)
 
 
-_TOKENS = {"tokens": "gdn.reference:prepare"}
-_STEPS = Kernel("torch", "Plain torch, a token at a time.", "gdn.reference:decode", steps=_TOKENS)
-_DRAFTS = _STEPS._replace(run="gdn.reference:verify_drafts")
+_TOKENS = {"tokens": "reference:prepare"}
+_STEPS = Kernel("torch", "Plain torch, a token at a time.", "reference:decode", steps=_TOKENS)
+_DRAFTS = _STEPS._replace(run="reference:verify_drafts")
 _CHUNKS = Kernel(
     "torch",
     "Plain torch, a chunk of every sequence at a time.",
-    "gdn.reference:prefill",
-    "gdn.reference:plan_chunks",
+    "reference:prefill",
+    "plan_chunks",
     _TOKENS,
 )
 _SIZES = "qk{num_q_heads}_v{num_v_heads}_d{head_size}_k_last"
@@ -123,9 +125,8 @@ _DECODE = Family(
     constants={"num_q_heads": 4, "num_v_heads": 8, "head_size": 128},
     signature=_decode,
     cases=lambda constants: [{"batch_size": n} | _scale(constants) for n in (1, 4, 16, 64, 256)],
-    reference=_STEPS,
     kernels=[_STEPS],
-    hooks={"generate": "gdn.hooks:stable_recurrence", "cost": "gdn.hooks:recurrence_cost"},
+    hooks={"generate": "stable_recurrence", "cost": "recurrence_cost"},
     requirements=[multiple_of("num_v_heads", "num_q_heads")],
 )
 FAMILIES = (
@@ -137,7 +138,6 @@ FAMILIES = (
         name_pattern=f"gdn_mtp_{_SIZES}",
         signature=_multi_token,
         cases=_multi_token_cases,
-        reference=_DRAFTS,
         kernels=[_DRAFTS],
     ),
     replace(
@@ -147,7 +147,6 @@ FAMILIES = (
         name_pattern=f"gdn_prefill_{_SIZES}",
         signature=_prefill,
         cases=_prefill_cases,
-        reference=_CHUNKS,
         kernels=[_CHUNKS],
     ),
 )

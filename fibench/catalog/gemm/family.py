@@ -17,8 +17,8 @@ FAMILIES = (
             {"C": tensor("float16", "M N", "The product.")},
         ),
         cases=along("M", 1, 7, 16, 35, 64, 128, 256, 972, 2053, 8192),
-        reference=Kernel("torch", "In float32.", "gemm.reference:product"),
-        kernels=[Kernel("torch", "torch's own, on cuBLAS.", "gemm.torch_kernel:linear")],
-        hooks={"cost": "gemm.hooks:product_cost"},
+        reference="reference:product",
+        kernels=[Kernel("torch", "torch's own, on cuBLAS.", "torch_kernel:linear")],
+        hooks={"cost": "product_cost"},
     ),
 )

@@ -3,27 +3,23 @@
 from collections.abc import Iterator
 from math import ceil
 
-from fibench.catalog.family import Case, Constants, Family, Kernel, Signature, tensor
+from fibench.catalog.family import Case, Constants, Family, Kernel, Signature, table, tensor
 from fibench.schema import Tolerance
 
 _NEW = "num_tokens num_kv_heads head_dim"
-_CACHE = tensor(
-    "bfloat16", "num_pages page_size num_kv_heads head_dim", "Only the listed slots change."
-).model_copy(update={"in_place": True})
+_POOL = "num_pages page_size num_kv_heads head_dim"
+_CACHE = tensor("bfloat16", _POOL, "Only the listed slots change.", in_place=True)
 _SIGNATURE = Signature(
     {
         "k": tensor("bfloat16", _NEW, "The new keys."),
         "v": tensor("bfloat16", _NEW, "The new values."),
         "k_cache": _CACHE,
         "v_cache": _CACHE,
-        "slots": tensor(
-            "int32", "num_tokens", "Distinct places, as page * page_size + offset.", "structure"
-        ),
+        "slots": table("num_tokens", "Distinct places, as page * page_size + offset."),
     },
     {},
     ["num_pages >= (num_tokens + page_size - 1) // page_size"],
 )
-_SCATTER = Kernel("torch", "Plain torch, by indexing.", "kv_append.reference:append")
 
 
 def append_case(page_size: int, queries: list[int], lengths: list[int]) -> Case:
@@ -52,17 +48,16 @@ KV_APPEND = Family(
     constants={"num_kv_heads": 8, "head_dim": 128, "page_size": 16},
     signature=lambda constants: _SIGNATURE,
     cases=_prompts,
-    reference=_SCATTER,
     kernels=[
         Kernel(
             "flashinfer",
             "FlashInfer's append, which writes keys and values in one launch.",
-            "kv_append.flashinfer_kernel:append",
-            "kv_append.flashinfer_kernel:plan_append",
+            "flashinfer_kernel:append",
+            "plan_append",
         ),
-        _SCATTER,
+        Kernel("torch", "Plain torch, by indexing.", "reference:append"),
     ],
-    hooks={"generate": "kv_append.hooks:distinct_slots", "cost": "kv_append.hooks:append_cost"},
+    hooks={"generate": "distinct_slots", "cost": "append_cost"},
     # A copy has no rounding to allow for.
     rules={"tolerance": Tolerance(rtol=0, atol=0)},
 )

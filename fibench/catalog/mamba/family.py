@@ -1,6 +1,6 @@
 """One decoding step of Mamba-2's selective state space."""
 
-from fibench.catalog.family import Family, Kernel, Signature, multiple_of, tensor
+from fibench.catalog.family import Family, Kernel, Signature, multiple_of, table, tensor
 
 _STATES = "state_cache_size nheads head_dim dstate"
 _TIED = "It is the same throughout a head."
@@ -14,9 +14,7 @@ _SIGNATURE = Signature(
         "C": tensor("bfloat16", "batch_size ngroups dstate", "Reads the state."),
         "D": tensor("bfloat16", "nheads head_dim", f"The weight of x in the output. {_TIED}"),
         "dt_bias": tensor("bfloat16", "nheads head_dim", f"Added to dt. {_TIED}"),
-        "state_batch_indices": tensor(
-            "int32", "batch_size", "Distinct slots of the pool; -1 is padding.", "structure"
-        ),
+        "state_batch_indices": table("batch_size", "Distinct slots of the pool; -1 is padding."),
     },
     {
         "output": tensor("bfloat16", "batch_size nheads head_dim", "0 for padding."),
@@ -24,7 +22,6 @@ _SIGNATURE = Signature(
     },
     ["state_cache_size >= batch_size"],
 )
-_UPDATE = Kernel("torch", "Plain torch, in float32.", "mamba.reference:update_state")
 
 FAMILIES = (
     Family(
@@ -38,9 +35,8 @@ FAMILIES = (
         cases=lambda constants: [
             {"batch_size": size, "state_cache_size": size + 3} for size in (1, 4, 16, 64, 256)
         ],
-        reference=_UPDATE,
-        kernels=[_UPDATE],
-        hooks={"generate": "mamba.hooks:decaying_heads", "cost": "mamba.hooks:update_cost"},
+        kernels=[Kernel("torch", "Plain torch, in float32.", "reference:update_state")],
+        hooks={"generate": "decaying_heads", "cost": "update_cost"},
         requirements=[multiple_of("nheads", "ngroups")],
     ),
 )

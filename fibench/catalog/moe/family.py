@@ -93,8 +93,8 @@ def _fit_groups(constants: Constants) -> bool:
 _EXPERTS = Kernel(
     "torch",
     "Plain torch, an expert at a time, in float32.",
-    "moe.reference:mix_experts",
-    steps={"routes": "moe.routing:route"},
+    "reference:mix_experts",
+    steps={"routes": "routing:route"},
 )
 _BLOCKS = f"A scale covers {_BLOCK} elements of a token, or {_BLOCK} by {_BLOCK} weights."
 _SIZES = "e{num_local_experts}_h{hidden_size}_i{intermediate_size}"
@@ -111,13 +111,8 @@ _RENORMALISED = Family(
         constants, _logits("bfloat16", "num_local_experts"), {}
     ),
     cases=along("seq_len", 1, *_TOKEN_COUNTS),
-    reference=_EXPERTS,
     kernels=[_EXPERTS],
-    hooks={
-        "generate": "moe.hooks:balanced_scales",
-        "compare": "moe.hooks:wrong_mixture",
-        "cost": "moe.hooks:mixture_cost",
-    },
+    hooks={"generate": "balanced_scales", "compare": "wrong_mixture", "cost": "mixture_cost"},
     rules={"input_scales": (1, 1)},
     other_signatures=_trtllm_signatures(),
     hook_constants=_routing_constants,

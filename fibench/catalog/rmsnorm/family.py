@@ -18,12 +18,12 @@ _RMSNORM = Family(
     constants={"hidden_size": 4096, "eps": 1e-5},
     signature=lambda constants: Signature(_HIDDEN_STATES | _WEIGHT, _OUTPUTS),
     cases=along("batch_size", 1, 7, 15, 16, 34, 63, 64, 79, 170, 8804, 10827, 11832, 14418, 14509),
-    reference=Kernel("torch", "In float32.", "rmsnorm.reference:normalise"),
+    reference="reference:normalise",
     kernels=[
-        Kernel("torch", "torch's own fused kernel.", "rmsnorm.torch_kernel:rms_norm"),
-        Kernel("triton", "One program a row.", "rmsnorm.triton_kernel:rms_norm"),
+        Kernel("torch", "torch's own fused kernel.", "torch_kernel:rms_norm"),
+        Kernel("triton", "One program a row.", "triton_kernel:rms_norm"),
     ],
-    hooks={"cost": "rmsnorm.hooks:norm_cost"},
+    hooks={"cost": "norm_cost"},
 )
 _FUSED_ADD = replace(
     _RMSNORM,

@@ -4,9 +4,8 @@ from fibench.catalog.family import Family, Kernel, Signature, at_most, multiple_
 
 _Q = tensor("bfloat16", "num_tokens num_qo_heads head_size", "Queries.")
 _K = tensor("bfloat16", "num_tokens num_kv_heads head_size", "Keys.")
-_TABLE = tensor("float32", "max_seq_len rotary_dim", "A row of cosines, then sines.", "weight")
+_TABLE = tensor("float32", "max_seq_len rotary_dim", "A row of cosines, then sines.", role="weight")
 _POSITIONS = tensor("int64", "num_tokens", "Each token's row of the table.")
-_ROTATE = Kernel("torch", "Plain torch, in float32.", "rope.reference:rotate")
 
 FAMILIES = (
     Family(
@@ -25,12 +24,11 @@ FAMILIES = (
             for q, kv in ((6, 1), (48, 8))
             for tokens in (1, 64, 972, 8192)
         ],
-        reference=_ROTATE,
         kernels=[
-            Kernel("flashinfer", "FlashInfer's fused kernel.", "rope.flashinfer_kernel:rotate"),
-            _ROTATE,
+            Kernel("flashinfer", "FlashInfer's fused kernel.", "flashinfer_kernel:rotate"),
+            Kernel("torch", "Plain torch, in float32.", "reference:rotate"),
         ],
-        hooks={"generate": "rope.hooks:valid_angles", "cost": "rope.hooks:rotation_cost"},
+        hooks={"generate": "valid_angles", "cost": "rotation_cost"},
         requirements=[multiple_of("rotary_dim", 2), at_most("rotary_dim", "head_size")],
     ),
 )

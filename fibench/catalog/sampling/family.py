@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from itertools import cycle, islice
 
-from fibench.catalog.family import Case, Constants, Family, Kernel, Signature, tensor
+from fibench.catalog.family import Case, Constants, Family, Kernel, Signature, table, tensor
 
 _FILTERS = {
-    "top_k": tensor("int32", "batch_size", "Keeps this many of the likeliest tokens.", "structure"),
-    "top_p": tensor(
-        "float32",
+    "top_k": table("batch_size", "Keeps this many of the likeliest tokens."),
+    "top_p": table(
         "batch_size",
         "Keeps the fewest likeliest tokens that hold this share of what top-k has left.",
-        "structure",
+        "float32",
     ),
 }
 _REQUESTED = {"top_k": (20, 50, 5, 40, 100), "top_p": (0.9, 0.95, 0.8, 0.6)}
-_SAMPLE = Kernel("torch", "Plain torch, by sorting.", "sampling.reference:sample")
 
 
 def _family(*filters: str) -> Family:
@@ -36,20 +34,19 @@ def _family(*filters: str) -> Family:
             {"samples": tensor("int64", "batch_size", "Token ids.")},
         ),
         cases=cases,
-        reference=_SAMPLE,
         kernels=[
             Kernel(
                 "flashinfer",
                 "FlashInfer's rejection sampler, with its random state on the GPU.",
-                "sampling.flashinfer_kernel:sample",
-                "sampling.flashinfer_kernel:random_state",
+                "flashinfer_kernel:sample",
+                "random_state",
             ),
-            _SAMPLE,
+            Kernel("torch", "Plain torch, by sorting.", "reference:sample"),
         ],
         hooks={
-            "generate": "sampling.hooks:peaked_distributions",
-            "compare": "sampling.hooks:implausible_draws",
-            "cost": "sampling.hooks:sampling_cost",
+            "generate": "peaked_distributions",
+            "compare": "implausible_draws",
+            "cost": "sampling_cost",
         },
         rules={"input_scales": (1, 1), "draws": 1000},
     )

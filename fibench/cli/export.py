@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from fibench.cli.options import Commands, add_command
-from fibench.cli.output import say, warn
+from fibench.cli.output import print_problems, say, warn
 from fibench.errors import FibenchError
 
 _LAYOUTS = ("traces", "attention-passes", "error-budgets", "mixed-batches")
@@ -44,8 +44,7 @@ def export(arguments: Namespace) -> None:
         solution=arguments.solution if is_flat else None,
     )
     traces = loading.read(source, wanted)
-    for problem in source.problems:
-        warn(str(problem))
+    print_problems(source.problems)
     loading.require_each(traces, wanted, source)
     if arguments.latest or not is_flat:
         outdated = versions.out_of_date(traces, source.definitions, source.solutions)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import orjson
 
@@ -345,7 +345,7 @@ class _Plan:
 
 def _with(record: Named, **changes: str) -> Named:
     """Validates anew, since a copy would keep the cached hash."""
-    return type(record)(**record.to_dict() | changes)
+    return cast(Named, type(record).model_validate(record.to_dict() | changes))
 
 
 def _meaning(workload: Workload) -> list[Any]:

@@ -97,7 +97,8 @@ class Runner:
         options: dict[str, Any],
     ) -> None:
         """Evaluates the first pending solution, and the others that have the same cases left."""
-        left = {label: [case for own, case in pending if own == label] for label in dict(pending)}
+        by_label = group_by(pending, lambda pair: pair[0])
+        left = {label: [case for _, case in pairs] for label, pairs in by_label.items()}
         cases = left[pending[0][0]]
         variant, by_uuid = cases[0].variant, group_by(cases, lambda case: workloads[case].uuid)
         labels = {variant.solutions[label].name: label for label in left if left[label] == cases}

@@ -152,6 +152,15 @@ def test_a_timeout_prunes_and_a_resumed_sweep_does_not_wait_for_it_again(bench):
     assert len(list(bench.dataset.traces("slow"))) == 2
 
 
+def test_a_resumed_limit_does_not_hide_a_larger_cases_result(bench):
+    definition = doubling("odd")
+    odd = solve(definition, raising("len(x) == 1", "raise NotImplementedError"), "odd")
+    options = {"solutions": [odd], **QUICK}
+    sweep(bench, definition, {"rows": "1,2", "cols": 4}, prune=False, **options)
+    found = sweep(bench, definition, {"rows": "1,2,3", "cols": 4}, resume=True, **options)
+    assert list(states(found, "odd").values()) == ["unsupported", "passed", "pruned"]
+
+
 def test_pruning_can_be_turned_off(bench):
     definition = doubling("even")
     even = solve(definition, raising("len(x) % 2", "raise NotImplementedError"), "even")

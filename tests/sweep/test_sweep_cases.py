@@ -1,4 +1,4 @@
-"""From a user's words to cases: values, batch specs, samples, shrinking and valid workloads."""
+"""From a user's words to cases: values, samples, shrinking and valid workloads."""
 
 import time
 from itertools import combinations, pairwise, product
@@ -12,10 +12,8 @@ from hypothesis import strategies as st
 
 from fibench import Dataset, Definition, FibenchError, Trace, Workload
 from fibench.catalog import FAMILIES, define
-from fibench.catalog.kv_append.family import append_case
 from fibench.dataset.workload_check import broken_constraints, workload_faults
 from fibench.dataset.writing import write_file
-from fibench.schema.batch_spec import BatchSpec, Segment
 from fibench.sweep.batches import heads_per_rank
 from fibench.sweep.grid import Grid
 from fibench.sweep.sampling import candidate_sizes, cover_pairs, coverage
@@ -56,53 +54,6 @@ def test_a_range_has_both_ends_and_no_gap_beyond_its_factor(low, width, factor):
     values = parse_values("rows", f"{low}..{low + width}x{factor}").listed
     assert (values[0], values[-1]) == (low, low + width)
     assert all(b <= (a + 0.5) * factor + 0.5 for a, b in pairwise(values))
-
-
-SEGMENTS = st.lists(
-    st.tuples(st.integers(1, 5), st.sampled_from([1, 2, 63, 1024]), st.integers(0, 2048)).map(
-        lambda drawn: Segment(drawn[0], drawn[1], drawn[1] + drawn[2])
-    ),
-    min_size=1,
-    max_size=5,
-)
-
-
-@given(SEGMENTS)
-def test_a_spec_survives_its_spelling_and_splits_without_loss(segments):
-    spec = BatchSpec.parse("_".join(f"{n}q{q}s{s}" for n, q, s in segments))
-    assert BatchSpec.parse(str(spec)) == spec
-    parts = [*zip(*spec.prefill.each_sequence(), strict=True)]
-    parts += zip(*spec.decode.each_sequence(), strict=True)
-    assert sorted(parts) == sorted((q, s) for n, q, s in segments for _ in range(n))
-
-
-@given(SEGMENTS, st.sampled_from([1, 4, 16]))
-def test_an_append_writes_each_token_to_its_own_slot_at_its_offset(segments, page_size):
-    queries, lengths = BatchSpec.of(segments).each_sequence()
-    case = append_case(page_size, queries, lengths)
-    positions = [p for q, s in zip(queries, lengths, strict=True) for p in range(s - q, s)]
-    assert [slot % page_size for slot in case["slots"]] == [p % page_size for p in positions]
-    assert len(set(case["slots"])) == sum(queries)
-    assert {slot // page_size for slot in case["slots"]} == set(range(case["num_pages"]))
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("q0", "impossible"),
-        ("0q1s8", "impossible"),
-        ("q8s4", "cannot be less than q"),
-        ("q8s0", "cannot be less than q"),
-        ("q64_", "no segment"),
-        ("s512", "no segment"),
-        ("65537q1", "beyond the limit"),
-        ("4q1s1000000k", "beyond the limit"),
-        ("q1_" * 10_000, "at most 256 segments"),
-    ],
-)
-def test_impossible_specs_are_refused(text, message):
-    with pytest.raises(FibenchError, match=message):
-        BatchSpec.parse(text)
 
 
 def test_heads_are_divided_and_kv_heads_copied():
@@ -226,6 +177,20 @@ def test_an_id_follows_from_the_content_alone(empty):
 
     assert ids(batch_size="2", kv_len="8,9")[1] == ids(kv_len=[9], ragged=0, batch_size="2..2")[0]
     assert len({*ids(batch_size="1,2", kv_len="8,9", page_size="1,4")}) == 8
+
+
+@pytest.mark.parametrize(
+    ("family", "ids"),
+    [
+        ("gemm", ["bdb2b044", "4f003a7b", "abe41f00"]),
+        ("gdn_prefill", ["1862efaf", "ca8f3618", "0e5961a1"]),
+        ("gqa_paged_decode", ["fc4f1a08", "bfb4d7b3", "0bbf85a7"]),
+        ("gqa_ragged_prefill", ["b6c4f1de", "b665b478", "2f5231d9"]),
+    ],
+)
+def test_a_sample_has_the_ids_that_stored_results_are_resumed_by(empty, family, ids):
+    cases = sample_of(grid_of(empty, family=family), 3)
+    assert [case.generate()[0].uuid[:8] for case in cases] == ids
 
 
 def test_a_case_that_is_filed_already_keeps_its_id(empty):

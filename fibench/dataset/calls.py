@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fibench.dataset.dataset import Dataset
-from fibench.dataset.reading import Filed, read_lines
+from fibench.dataset.reading import Located, read_lines
 from fibench.dataset.writing import replacing
 from fibench.schema import Definition
 from fibench.schema.record import digest
@@ -48,7 +48,9 @@ def replace_counts(path: Path, counts: Iterable[CallCount], mentioning: str = ""
 
 def _counts(path: Path, mentioning: str) -> dict[int | None, CallCount]:
     """By line number, from the least count to the greatest."""
-    found = [i for i in read_lines(CallCount, path, mentioning=mentioning) if isinstance(i, Filed)]
+    found = [
+        i for i in read_lines(CallCount, path, mentioning=mentioning) if isinstance(i, Located)
+    ]
     return {one.line: one.record for one in sorted(found, key=lambda one: one.record.calls)}
 
 

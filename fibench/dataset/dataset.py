@@ -3,51 +3,47 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain, product
+from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from fibench.dataset.index import DATA_FILE, UNNAMED, FolderIndex, names_in_path, walk
+from fibench.dataset.folder import RecordFolder
+from fibench.dataset.index import UNNAMED, names_in_path, walk
 from fibench.dataset.locks import locked
-from fibench.dataset.problems import BadRecord, Problem, summarize
-from fibench.dataset.reading import (
-    WHOLE_FILE,
-    Filed,
-    mentions,
-    parse_record,
-    read_bytes,
-    read_lines,
-)
+from fibench.dataset.problems import Problem, summarize
+from fibench.dataset.reading import Located
 from fibench.dataset.writing import append_lines, file_name
 from fibench.errors import FibenchError, did_you_mean
 from fibench.schema import Definition, Solution, Trace, Workload
 from fibench.schema.workload import CallCount
 
-FOLDERS = {"definitions": ".json", "solutions": ".json", "workloads": ".jsonl", "traces": ".jsonl"}
-_SUFFIXES = FOLDERS | {"calls": ".jsonl"}
+FOLDERS = ("definitions", "solutions", "workloads", "traces")
 STATE_FOLDER = ".fibench"
 """Where `fibench serve` keeps its tasks."""
 PRIVATE = ("traces", STATE_FOLDER, ".env", ".git")
 """No solution may read these. Traces hold seeds, from which it could work out its inputs."""
-
-_FOLDER_OF: dict[type, str] = {Definition: "definitions", Solution: "solutions"}
-_RECORD_KEYS = (b'"sources"', b'"entry_point"', b'"axes"', b'"calls"')
 
 T = TypeVar("T")
 Named = TypeVar("Named", bound=Definition | Solution)
 
 
 class Dataset:
-    """A bad file or line is added to `problems` and passed over; it hides nothing else."""
+    """Reads and writes a dataset. A bad file or line goes to `problems`, and hides no other."""
 
     def __init__(self, root: str | os.PathLike[str] = ".") -> None:
         self.root = Path(root).expanduser()
         self.problems: list[Problem] = []
         self._reported: set[Problem] = set()
         self._told = 0
-        self._indexes = {name: FolderIndex(self.root / name, s) for name, s in _SUFFIXES.items()}
+        self._folders: dict[str, RecordFolder[Any]] = {
+            "definitions": RecordFolder(self.root / "definitions", Definition, ".json"),
+            "solutions": RecordFolder(self.root / "solutions", Solution, ".json"),
+            "workloads": RecordFolder(self.root / "workloads", Trace, ".jsonl"),
+            "traces": RecordFolder(self.root / "traces", Trace, ".jsonl"),
+            "calls": RecordFolder(self.root / "calls", CallCount, ".jsonl"),
+        }
         if not self.root.is_dir():
             siblings = (str(path) for path in self.root.parent.glob("*") if path.is_dir())
             hint = did_you_mean(str(self.root), siblings, cutoff=0.8)
@@ -68,7 +64,7 @@ class Dataset:
     def report(self, *problems: Problem) -> None:
         for problem in problems:
             if problem not in self._reported:
-                self._reported.add(problem)
+                self._reported |= {problem, problem.as_warning()}
                 self.problems.append(problem)
 
     def new_problems(self) -> list[str]:
@@ -86,13 +82,16 @@ class Dataset:
 
     def refresh(self) -> None:
         """Makes the next lookup see every new file, even amid many lookups in a large dataset."""
-        for index in self._indexes.values():
-            index.expire()
+        for folder in self._folders.values():
+            folder.index.expire()
 
     def files(self, folder: str) -> list[Path]:
         """The record files at any depth. Data files with another suffix are reported."""
-        paths = sorted(map(Path, filter(DATA_FILE.search, walk(self.root / folder))))
-        return list(self._readable(_wrong_suffix(folder, path) or path for path in paths))
+        return list(self._readable(self._folders[folder].files()))
+
+    def records(self, folder: str, name: str | None = None) -> Iterator[Located[Any]]:
+        """All of a folder's records, or at least those that have or refer to `name`."""
+        return self._readable(self._folders[folder].read(name))
 
     def definitions(self) -> list[Definition]:
         return [filed.record for filed in self.filed_definitions()]
@@ -101,11 +100,8 @@ class Dataset:
         return self.find(name, Definition)
 
     def solutions(self, definition: str | None = None) -> list[Solution]:
-        found = self.filed_solutions(definition)
-        for filed in found:
-            if definition not in (None, filed.record.definition):
-                self._report_misnamed(filed, str(definition))
-        return [filed.record for filed in found if definition in (None, filed.record.definition)]
+        found = self._of_definition(definition, self.filed_solutions(definition))
+        return [filed.record for filed in found]
 
     def solution(self, name: str) -> Solution:
         return self.find(name, Solution)
@@ -115,9 +111,9 @@ class Dataset:
         for is_retry, kind in product((False, True), kinds):
             if is_retry:
                 self.refresh()
-            found, problems = self._read_named(kind, name)
-            if name in found:
-                self.report(*(problem for problem in problems if _may_hold(problem.path, name)))
+            items = list(self._folder_of(kind).read(name))
+            if any(isinstance(item, Located) and item.record.name == name for item in items):
+                found: dict[str, Located[Named]] = self._first_of_each_name(self._readable(items))
                 return found[name].record
         nouns = " or ".join(kind.__name__.lower() for kind in kinds)
         hint = self.why_absent(name, *kinds)
@@ -125,21 +121,23 @@ class Dataset:
 
     def why_absent(self, name: str, *kinds: type[Named]) -> str:
         """Ends a message that `name` was not found, with a broken file or a similar name."""
-        suspects, names = [], set[str]()
-        for kind in kinds:
-            found, problems = self._read_named(kind, name)
-            if name in found:
+        names, unread = set[str](), list[Problem]()
+        for folder in map(self._folder_of, kinds):
+            items = list(folder.read(name))
+            names.update(item.record.name for item in items if isinstance(item, Located))
+            if name in names:
                 return ""
-            suspects += [p for p in problems if p.severity == "error" or p.path.stem == name]
-            stems = (Path(path).stem for path in walk(self.root / _FOLDER_OF[kind]))
-            names.update(found, (unquote(stem) for stem in stems if stem != name))
-        if likely := [problem for problem in suspects if _may_hold(problem.path, name)]:
-            return f"; the likely cause is {likely[0]}"
-        unread = f"; it may be in a file that cannot be read: {suspects[0]}" if suspects else ""
-        return did_you_mean(name, names) + unread
+            for problem in (item for item in items if isinstance(item, Problem)):
+                if problem.severity == "error" or problem.path.stem == name:
+                    return f"; the likely cause is {problem}"
+            unread += (item for item in folder.read(UNNAMED) if isinstance(item, Problem))
+            names |= {unquote(Path(path).stem) for path in walk(folder.path)} - {name}
+        errors = [problem for problem in unread if problem.severity == "error"]
+        cause = f"; it may be in a file that cannot be read: {errors[0]}" if errors else ""
+        return did_you_mean(name, names) + cause
 
     def workloads(self, definition: str) -> list[Workload]:
-        """From workloads/, or else from the definition's traces."""
+        """The definition's workloads under workloads/. If it has none, those in its traces."""
         for folder in ("workloads", "traces"):
             found: dict[str, Workload] = {}
             for filed in self.filed_traces(folder, definition):
@@ -161,7 +159,7 @@ class Dataset:
     def calls(self) -> Counter[tuple[str, str]]:
         """How many traced calls each workload stands for, by definition and uuid."""
         lines: dict[tuple[str, str, str], int] = {}
-        for count in (filed.record for filed in self.filed_calls()):
+        for count in (filed.record for filed in self.records("calls")):
             lines[count.key] = max(count.calls, lines.get(count.key, 0))
         totals: Counter[tuple[str, str]] = Counter()
         for (definition, uuid, _), calls in lines.items():
@@ -174,7 +172,7 @@ class Dataset:
     def append_workloads(
         self, definition: Definition, workloads: Iterable[Workload], suffix: str
     ) -> None:
-        """To a file of their own beside the definition's, which ends in `suffix`."""
+        """Appends to a file beside the definition's own, whose name ends in `suffix`."""
         lines = (
             Trace(definition=definition.name, workload=workload, solution=None, evaluation=None)
             for workload in workloads
@@ -198,46 +196,22 @@ class Dataset:
     def calls_path(self, definition: Definition) -> Path:
         return self._path("calls", definition.op_type, definition.name)
 
-    def filed_calls(self) -> Iterator[Filed[CallCount]]:
-        for path in self.files("calls"):
-            yield from self._readable(read_lines(CallCount, path))
+    def filed_definitions(self, name: str | None = None) -> list[Located[Definition]]:
+        return list(self._first_of_each_name(self.records("definitions", name)).values())
 
-    def filed_definitions(self, mentioning: str | None = None) -> list[Filed[Definition]]:
-        return self._named(Definition, mentioning)
+    def filed_solutions(self, name: str | None = None) -> list[Located[Solution]]:
+        return list(self._first_of_each_name(self.records("solutions", name)).values())
 
-    def filed_solutions(self, mentioning: str | None = None) -> list[Filed[Solution]]:
-        return self._named(Solution, mentioning)
+    def filed_traces(self, folder: str, definition: str | None = None) -> Iterator[Located[Trace]]:
+        """The lines under workloads/ or traces/."""
+        return self._of_definition(definition, self.records(folder, definition))
 
-    def solution_files(self, mentioning: str) -> dict[Path, Solution]:
-        """Unlike `filed_solutions`, this includes a file that an earlier one of its name hides."""
-        paths = (path for path, _ in self._indexes["solutions"].find(mentioning))
-        read = {path: _wrong_suffix("solutions", path) or _read(Solution, path) for path in paths}
-        return {path: record for path, record in read.items() if isinstance(record, Solution)}
-
-    def filed_traces(self, folder: str, definition: str | None = None) -> Iterator[Filed[Trace]]:
-        if definition is None:
-            for path in self.files(folder):
-                yield from self._readable(read_lines(Trace, path))
-            return
-        named = dict(self._indexes[folder].find(definition))
-        unnamed = dict(self._indexes[folder].find(UNNAMED))
-        for path in sorted(named | unnamed):
-            if problem := _wrong_suffix(folder, path):
-                if _may_hold(path, definition):
-                    self.report(problem)
-                continue
-            lines = read_lines(Trace, path, named.get(path, ()))
-            if path in unnamed and named.get(path) != [WHOLE_FILE]:
-                lines = chain(lines, read_lines(Trace, path, unnamed[path], definition))
-            for filed in self._readable(lines):
-                if filed.record.definition == definition:
-                    yield filed
-                elif folder == "workloads":
-                    self._report_misnamed(filed, definition)
+    def _folder_of(self, kind: type[Named]) -> RecordFolder[Named]:
+        return self._folders[f"{kind.__name__.lower()}s"]
 
     def _path(self, folder: str, *names: str) -> Path:
         *parents, stem = map(file_name, names)
-        return self.root.joinpath(folder, *parents, stem + _SUFFIXES[folder])
+        return self.root.joinpath(folder, *parents, stem + self._folders[folder].suffix)
 
     def _readable(self, items: Iterable[T | Problem]) -> Iterator[T]:
         for item in items:
@@ -246,77 +220,32 @@ class Dataset:
             else:
                 yield item
 
-    def _report_misnamed(self, filed: Filed[Trace] | Filed[Solution], meant: str) -> None:
-        """Reports a record that is filed under `meant`, but names no existing definition."""
-        named = filed.record.definition
-        is_meant = meant.casefold() in (named.casefold(), *names_in_path(filed.path))
-        if is_meant and not self._has_definition(named) and self._has_definition(meant):
-            message = f"there is no definition {named!r}; did you mean {meant!r}?"
-            self.report(Problem(filed.path, filed.line, message))
+    def _first_of_each_name(self, records: Iterable[Located[Named]]) -> dict[str, Located[Named]]:
+        found: dict[str, Located[Named]] = {}
+        for filed in records:
+            if (first := found.setdefault(filed.record.name, filed)) is not filed:
+                message = f"is ignored, as {first.path} has the same name, {filed.record.name!r}"
+                problem = Problem(filed.path, None, message)
+                self.report(
+                    problem.as_warning() if first.record.hash == filed.record.hash else problem
+                )
+        return found
 
-    def _has_definition(self, name: str) -> bool:
-        return name in self._read_named(Definition, name)[0]
+    def _of_definition(
+        self, name: str | None, records: Iterable[Located[Any]]
+    ) -> Iterator[Located[Any]]:
+        """Also reports a solution or workload that seems meant for `name`, but misspells it."""
+        for filed in records:
+            if name is None or (named := filed.record.definition) == name:
+                yield filed
+            elif (
+                name.casefold() in (named.casefold(), *names_in_path(filed.path))
+                and not getattr(filed.record, "evaluation", None)
+                and not self._is_defined(named)
+                and self._is_defined(name)
+            ):
+                message = f"there is no definition {named!r}; did you mean {name!r}?"
+                self.report(Problem(filed.path, filed.line, message))
 
-    def _named(self, kind: type[Named], name: str | None) -> list[Filed[Named]]:
-        found, problems = self._read_named(kind, name)
-        self.report(*(one for one in problems if name is None or _may_hold(one.path, name)))
-        return list(found.values())
-
-    def _read_named(
-        self, kind: type[Named], name: str | None
-    ) -> tuple[dict[str, Filed[Named]], list[Problem]]:
-        """Reads the files that may hold `name`, or all of them."""
-        folder = _FOLDER_OF[kind]
-        if name is None:
-            paths = self.files(folder)
-        else:
-            index = self._indexes[folder]
-            paths = sorted({path for key in (name, UNNAMED) for path, _ in index.find(key)})
-        found: dict[str, Filed[Named]] = {}
-        problems = []
-        for path in paths:
-            record = _wrong_suffix(folder, path) or _read(kind, path)
-            if isinstance(record, Problem):
-                problems.append(record)
-            elif (first := found.setdefault(record.name, Filed(record, path))).path != path:
-                message = f"is ignored, as {first.path} has the same name, {record.name!r}"
-                is_copy = first.record.hash == record.hash
-                problems.append(Problem(path, None, message, "warning" if is_copy else "error"))
-        return found, problems
-
-
-def _read(kind: type[Named], path: Path) -> Named | Problem:
-    data = b""
-    try:
-        return parse_record(kind, data := read_bytes(path), path)
-    except BadRecord as bad:
-        # Generators leave well-formed JSON of other kinds beside their solutions.
-        is_json = data and not bad.problem.message.startswith(("not valid", "is a Git", "is not"))
-        if kind is Solution and is_json and not any(key in data for key in _RECORD_KEYS[:2]):
-            return Problem(path, None, "is not a solution, and is ignored", "warning")
-        return bad.problem
-
-
-def _wrong_suffix(folder: str, path: Path) -> Problem | None:
-    """An error if the file looks like a record, and otherwise a warning."""
-    suffix = _SUFFIXES[folder]
-    if os.path.isdir(path):
-        return Problem(path, None, "this folder cannot be read; check its permissions")
-    if path.suffix.lower() == suffix:
-        return None
-    layout = "one record in each" if suffix == ".json" else "one record on each line"
-    message = f"is not read, as {folder}/ takes only {suffix} files, with {layout}"
-    start = _start_of(path)
-    return Problem(
-        path, None, message, "error" if any(k in start for k in _RECORD_KEYS) else "warning"
-    )
-
-
-def _may_hold(path: Path, name: str) -> bool:
-    return name.casefold() in names_in_path(path) or mentions(_start_of(path), name)
-
-
-def _start_of(path: Path) -> bytes:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(1 << 20)
-    return b""
+    def _is_defined(self, name: str) -> bool:
+        return any(filed.record.name == name for filed in self.filed_definitions(name))

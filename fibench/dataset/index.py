@@ -4,7 +4,6 @@ A record may lie in any file. Without an index, looking up each definition in tu
 file once for each of them. Records themselves are not cached: a lookup reads them from the disk.
 """
 
-import json
 import os
 import re
 import threading
@@ -18,8 +17,10 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 from weakref import WeakSet
 
+from pydantic_core import from_json
+
 from fibench.dataset.problems import BadRecord
-from fibench.dataset.reading import WHOLE_FILE, Span, lines_of, read_bytes
+from fibench.dataset.reading import RECORD_KEYS, WHOLE_FILE, Span, lines_of, read_bytes
 
 Stamp = tuple[int, int, int, int] | None
 
@@ -65,7 +66,7 @@ class FolderIndex:
         """Makes the next lookup check every file."""
         self._next_scan = 0.0
 
-    def find(self, name: str) -> list[tuple[Path, list[Span]]]:
+    def find(self, name: str) -> dict[Path, list[Span]]:
         """The files and lines that may hold `name`, in any letter case."""
         key = name.casefold()
         with _lock:
@@ -75,7 +76,7 @@ class FolderIndex:
                 self._update(path)
             self._written.clear()
             files = self._files_by_name.get(key, ())
-            return sorted((Path(path), self._entries[path].spans[key]) for path in files)
+            return {Path(path): self._entries[path].spans[key] for path in files}
 
     def note_write(self, path: Path) -> None:
         inside = os.path.relpath(path, self._folder) if self._entries else "."
@@ -161,7 +162,14 @@ def _index(path: Path) -> dict[str, list[Span]]:
     names, definitions = _NAME.findall(data), _DEFINITION.findall(data)
     found = [*map(_decoded, names + definitions), *names_in_path(path)]
     is_named = (names and definitions) if b'"sources"' in data else (names or definitions)
-    return {name: [WHOLE_FILE] for name in (found if is_named else [*found, UNNAMED])}
+    is_broken = not is_named and (any(key in data for key in RECORD_KEYS) or not _is_json(data))
+    return {name: [WHOLE_FILE] for name in found + [UNNAMED] * is_broken}
+
+
+def _is_json(data: bytes) -> bool:
+    with suppress(ValueError):
+        return from_json(data) is not None
+    return False
 
 
 def _index_lines(path: Path) -> dict[str, list[Span]]:
@@ -171,7 +179,7 @@ def _index_lines(path: Path) -> dict[str, list[Span]]:
         with path.open("rb") as file:
             for names, run in groupby(lines_of(file), lambda line: _definitions_in(line[0])):
                 sizes = [size for _, size in run]
-                for name in set(map(_decoded, names)) or [UNNAMED]:
+                for name in set(map(_decoded, names)):
                     spans[name].append(Span(offset, number, len(sizes)))
                 offset, number = offset + sum(sizes), number + len(sizes)
     except OSError:
@@ -182,12 +190,14 @@ def _index_lines(path: Path) -> dict[str, list[Span]]:
 
 def _definitions_in(line: bytes) -> list[bytes]:
     first = _DEFINITION.match(line, 1)
-    return [first[1]] if first else _DEFINITION.findall(line)
+    if first or line.isspace():
+        return [first[1]] if first else []
+    return _DEFINITION.findall(line) or [b'""']
 
 
 def _decoded(literal: bytes) -> str:
     try:
-        return str(json.loads(literal)).casefold()
+        return str(from_json(literal)).casefold()
     except ValueError:
         return UNNAMED
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from fibench.dataset.dataset import Dataset
 from fibench.dataset.problems import BadRecord
 from fibench.dataset.reading import parse_record
-from fibench.dataset.workload_check import broken_constraints, workload_faults
+from fibench.dataset.workload_check import all_faults
 from fibench.dataset.writing import write_file
 from fibench.errors import FibenchError
 from fibench.schema import Definition, Solution, Trace, Workload
@@ -79,12 +79,10 @@ def _with_added(
 ) -> bytes:
     """The catalog's workloads, and then the user's own lines."""
 
-    def fits(definition: Definition, workload: Workload) -> bool:
-        case = (definition, workload, dataset.root)
-        return not (workload_faults(*case) or broken_constraints(*case))
-
     def is_outdated(workload: Workload) -> bool:
-        return bool(old and old != new and fits(old, workload) and not fits(new, workload))
+        """Whether it fitted the definition that is being replaced, but not the new one."""
+        fitted = old and old != new and not all_faults(old, workload, dataset.root)
+        return bool(fitted and all_faults(new, workload, dataset.root))
 
     bundled = [parse_record(Trace, line, path).workload for line in content.splitlines()]
     uuids = {workload.uuid for workload in bundled}

@@ -15,7 +15,7 @@ from fibench.dataset.dataset import Dataset, Named
 from fibench.dataset.index import walk
 from fibench.dataset.locks import locked
 from fibench.dataset.problems import Problem
-from fibench.dataset.reading import Filed
+from fibench.dataset.reading import Located
 from fibench.dataset.workload_check import open_blob
 from fibench.dataset.writing import append_atomically, file_name, replacing
 from fibench.errors import FibenchError
@@ -50,6 +50,9 @@ class Outcome:
     def is_whole(self) -> bool:
         """Whether every record of the sources is now in the output."""
         return self.is_written and all(problem.severity != "error" for problem in self.problems)
+
+    def count(self, kind: str, is_new: bool) -> None:
+        (self.added if is_new else self.duplicates)[kind] += 1
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -87,30 +90,21 @@ def merge(sources: Sequence[Path], output: Path, *, keep_both: bool = False) -> 
     try:
         # Two merges into one dataset must not both find a trace absent.
         with locked(output):
-            return _merge_locked(datasets, output, keep_both)
+            merger = _Merger(output)
+            for dataset in datasets:
+                merger.take(dataset)
+                merger.outcome.problems += dataset.problems
+            if keep_both or not merger.outcome.conflicts:
+                merger.write()
+            return merger.outcome
     finally:
         if is_new and not any(output.iterdir()):
             output.rmdir()
 
 
-def _merge_locked(datasets: Sequence[Dataset], output: Path, keep_both: bool) -> Outcome:
-    plan = _Plan(output)
-    if names := {path.name for path in output.glob("[!.]*")} - {"lost+found"}:
-        if names == {"blob"}:
-            (output / "definitions").mkdir()
-        existing = Dataset(output)
-        plan.take(existing)
-        plan.regard_as_written(existing)
-    for dataset in datasets:
-        plan.take(dataset)
-        plan.outcome.problems += dataset.problems
-    if keep_both or not plan.outcome.conflicts:
-        plan.write()
-        plan.outcome.is_written = True
-    return plan.outcome
-
-
 class _Claim(NamedTuple):
+    """The hash of what has a name in the output, and where it was read."""
+
     content: str
     origin: str
 
@@ -132,26 +126,30 @@ class _Source:
     uuids: dict[tuple[str, str], str] = field(default_factory=dict)
 
 
-class _Plan:
+class _Merger:
+    """Takes in the output and then each source, and collects what has to be written."""
+
     def __init__(self, output: Path) -> None:
         self._output = output
         self._claims: dict[tuple[str, str, str], _Claim] = {}
         self._records: dict[tuple[str, str], Record] = {}
         self._lines_seen: set[bytes] = set()
         self._paths_taken: set[Path] = set()
-        self._pointers: set[PurePosixPath] = set()
+        self._lfs_pointers: set[PurePosixPath] = set()
         self._workload_files: dict[str, Path] = {}
         self._totals: dict[tuple[str, str, str], tuple[Path, int]] = {}
-        self._implied: dict[tuple[str, str], Workload] = {}
-        self._start_afresh()
+        self._only_in_traces: dict[tuple[str, str], Workload] = {}
+        self._forget_changes()
+        if names := {path.name for path in output.glob("[!.]*")} - {"lost+found"}:
+            if names == {"blob"}:
+                (output / "definitions").mkdir()
+            self.take(existing := Dataset(output))
+            self._forget_changes()
+            # The output's unreadable files must stay too.
+            files = existing.files("definitions") + existing.files("solutions")
+            self._paths_taken |= {path.relative_to(output) for path in files}
 
-    def regard_as_written(self, output: Dataset) -> None:
-        """What has been taken so far is the output itself, whose unreadable files must stay too."""
-        files = output.files("definitions") + output.files("solutions")
-        self._paths_taken |= {path.relative_to(output.root) for path in files}
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
+    def _forget_changes(self) -> None:
         self.outcome = Outcome()
         self._files: dict[Path, bytes] = {}
         self._copies: dict[Path, Path] = {}
@@ -179,8 +177,8 @@ class _Plan:
                 if folder == "workloads":
                     with_workloads.add(trace.definition)
                 elif trace.definition not in with_workloads:
-                    self._implied[trace.definition, trace.workload.uuid] = trace.workload
-        for count in dataset.filed_calls():
+                    self._only_in_traces[trace.definition, trace.workload.uuid] = trace.workload
+        for count in dataset.records("calls"):
             self._take_count(source, count)
 
     def write(self) -> None:
@@ -193,15 +191,19 @@ class _Plan:
         for path, content in self._files.items():
             with replacing(output / path, is_locked=True) as file:
                 file.write(content)
-        for path, lines in (*self._implied_lines().items(), *sorted(self._lines.items())[::-1]):
+        for path, lines in (
+            *self._workloads_from_traces().items(),
+            *sorted(self._lines.items())[::-1],
+        ):
             append_atomically(output / path, b"".join(lines))
         for path, counts in self._counts.items():
             replace_counts(output / path, counts)
+        self.outcome.is_written = True
 
-    def _implied_lines(self) -> dict[Path, list[bytes]]:
+    def _workloads_from_traces(self) -> dict[Path, list[bytes]]:
         """Workloads known only from traces would be hidden by another source's workloads file."""
         lines = defaultdict(list)
-        for (definition, _), workload in self._implied.items():
+        for (definition, _), workload in self._only_in_traces.items():
             trace = Trace(definition=definition, workload=workload)
             if (path := self._workload_files.get(definition)) and self._is_new(trace):
                 lines[path.with_stem(f"{path.stem[:230]}_from_traces")].append(trace.to_json())
@@ -211,28 +213,25 @@ class _Plan:
     def _claim(
         self, kind: str, scope: str, name: str, claim: _Claim, other: str
     ) -> tuple[str, bool]:
-        """The name that the content has in the output, and whether it is new there."""
+        """The content's name in the output, `other` if `name` is taken, and whether it is new."""
         first = self._claims.get((kind, scope, name))
         if first is None:
             self._claims[kind, scope, name] = claim
         elif first.content != claim.content:
             renamed, is_new = self._claim(kind, scope, other, claim, f"{other}_")
             if is_new:
-                self.outcome.conflicts.append(
-                    Conflict(kind, name, first.origin, claim.origin, renamed)
-                )
+                conflict = Conflict(kind, name, first.origin, claim.origin, renamed)
+                self.outcome.conflicts.append(conflict)
             return renamed, is_new
         return name, first is None
 
-    def _take_named(self, kind: str, filed: Filed[Named], record: Named, root: Path) -> _Rename:
+    def _take_named(self, kind: str, filed: Located[Named], record: Named, root: Path) -> _Rename:
         # Under another author a solution is another entry, though it builds the same.
         content = _digest([_with(record, name="_").hash, getattr(record, "author", None)]).hex()
-        claim = _Claim(content, str(filed.path))
-        name, is_new = self._claim(
-            kind, "", record.name, claim, f"{record.name[:230]}_{content[:8]}"
-        )
+        other = f"{record.name[:230]}_{content[:8]}"
+        name, is_new = self._claim(kind, "", record.name, _Claim(content, str(filed.path)), other)
         record = _with(record, name=name)
-        (self.outcome.added if is_new else self.outcome.duplicates)[kind] += 1
+        self.outcome.count(kind, is_new)
         if is_new:
             path = filed.path.relative_to(root)
             if name != filed.record.name:
@@ -244,9 +243,7 @@ class _Plan:
             self._files[path] = record.to_json(indent=True)
         elif self._records[kind, name].model_dump() != record.model_dump():
             first = self._claims[kind, "", name].origin
-            message = (
-                f"differs from {first} only in notes such as its description, which are not kept"
-            )
+            message = f"differs from {first} only in notes such as its description, which are lost"
             self.outcome.problems.append(Problem(filed.path, None, message, "warning"))
         return _Rename(name, filed.record.hash, record.hash)
 
@@ -269,20 +266,20 @@ class _Plan:
         content, is_pointer = _blob_hash(origin)
         other = str(path.with_stem(f"{path.stem[:200]}_{content[:8]}"))
         name, is_new = self._claim("blob", "", str(path), _Claim(content, str(origin)), other)
-        (self.outcome.added if is_new else self.outcome.duplicates)["blob"] += 1
+        self.outcome.count("blob", is_new)
         target = source.blobs[path] = PurePosixPath(name)
-        if is_new or (target in self._pointers and not is_pointer):
+        if is_new or (target in self._lfs_pointers and not is_pointer):
             self._copies[Path(target)] = origin
-            (self._pointers.add if is_pointer else self._pointers.discard)(target)
+            (self._lfs_pointers.add if is_pointer else self._lfs_pointers.discard)(target)
         return target
 
-    def _take_line(self, source: _Source, filed: Filed[Trace]) -> Trace:
+    def _take_line(self, source: _Source, filed: Located[Trace]) -> Trace:
         trace, path = filed.record, filed.path.relative_to(source.dataset.root)
-        changes: dict[str, Any] = {}
-        definition = source.definitions.get(trace.definition)
-        solution = source.solutions.get(trace.solution or "")
-        for noun, renamed in (("definition", definition), ("solution", solution)):
-            changes |= {noun: renamed.name} if renamed else {}
+        renames = {
+            "definition": source.definitions.get(trace.definition),
+            "solution": source.solutions.get(trace.solution or ""),
+        }
+        changes: dict[str, Any] = {noun: new.name for noun, new in renames.items() if new}
         name = changes.get("definition", trace.definition)
         if name != trace.definition:
             path = path.with_stem(file_name(name))
@@ -292,23 +289,21 @@ class _Plan:
         if trace.evaluation and (provenance := trace.evaluation.provenance):
             # A hash covers names, so a result that was current would otherwise look stale.
             hashes = {
-                key: renamed.new_hash
-                for key, renamed in (("definition_hash", definition), ("solution_hash", solution))
-                if renamed and getattr(provenance, key) == renamed.old_hash
+                f"{noun}_hash": renamed.new_hash
+                for noun, renamed in renames.items()
+                if renamed and getattr(provenance, f"{noun}_hash") == renamed.old_hash
             }
             provenance = provenance.model_copy(update=hashes)
             changes["evaluation"] = trace.evaluation.model_copy(update={"provenance": provenance})
         trace = trace.model_copy(update=changes)
         if path.parts[0] == "workloads":
             self._workload_files.setdefault(name, path)
-        is_new = self._is_new(trace)
-        if is_new:
+        if is_new := self._is_new(trace):
             self._lines[path].append(trace.to_json())
-        counts = self.outcome.added if is_new else self.outcome.duplicates
-        counts["trace" if trace.evaluation else "workload"] += 1
+        self.outcome.count("trace" if trace.evaluation else "workload", is_new)
         return trace
 
-    def _take_count(self, source: _Source, filed: Filed[CallCount]) -> None:
+    def _take_count(self, source: _Source, filed: Located[CallCount]) -> None:
         count, path = filed.record, filed.path.relative_to(source.dataset.root)
         renamed = source.definitions.get(count.definition)
         name = renamed.name if renamed else count.definition

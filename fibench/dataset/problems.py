@@ -28,6 +28,9 @@ class Problem:
     def place(self) -> str:
         return f"{self.path}:{self.line}" if self.line else str(self.path)
 
+    def as_warning(self) -> "Problem":
+        return replace(self, severity="warning")
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"path": str(self.path).encode(errors="backslashreplace").decode()}
 

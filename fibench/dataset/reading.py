@@ -16,6 +16,9 @@ from fibench.dataset.problems import BadRecord, Problem
 from fibench.schema import Record
 
 MAX_RECORD_BYTES = 64 << 20
+SOLUTION_KEYS = (b'"sources"', b'"entry_point"')
+RECORD_KEYS = (*SOLUTION_KEYS, b'"axes"', b'"calls"')
+"""A file that has none of these is no record, not even a broken one."""
 
 R = TypeVar("R", bound=Record)
 
@@ -32,7 +35,7 @@ WHOLE_FILE = Span(0, 1, None)
 
 
 @dataclass(frozen=True)
-class Filed(Generic[R]):
+class Located(Generic[R]):
     """A record, and where it was read."""
 
     record: R
@@ -63,23 +66,27 @@ def parse_record(kind: type[R], data: bytes, path: Path, line: int | None = None
     try:
         # Unlike orjson, this parser takes the bare NaN and Infinity that the format allows.
         return kind.model_validate(from_json(data))
-    except ValidationError as error:
-        message, keys = explain(error)
-        raise BadRecord(Problem(path, line or _line_of(keys, data), message)) from None
     except ValueError as error:
-        if data.startswith(b"version https://git-lfs"):
-            raise BadRecord(Problem(path, line, LFS_POINTER)) from None
-        if b"\0" in data[:4]:
-            raise BadRecord(Problem(path, line, "is not UTF-8 text; save it as UTF-8")) from None
-        cause, _, place = str(error).partition(" at line ")
-        row, _, column = place.partition(" column ")
-        message = f"not valid UTF-8 JSON: {cause} at column {column}"
-        raise BadRecord(Problem(path, line or int(row), message)) from None
+        row = 1
+        if data.startswith(LFS_HEADER):
+            message = LFS_POINTER
+        elif b"\0" in data[:4]:
+            message = "is not UTF-8 text; save it as UTF-8"
+        elif line and (data == b"{" or data.startswith(b"[") or b"}\r{" in data):
+            message = "a JSONL file needs one whole record on each line, ended by LF or CRLF"
+        elif isinstance(error, ValidationError):
+            message, keys = explain(error)
+            row = _line_of(keys, data)
+        else:
+            cause, _, place = str(error).partition(" at line ")
+            number, _, column = place.partition(" column ")
+            message, row = f"not valid UTF-8 JSON: {cause} at column {column}", int(number)
+        raise BadRecord(Problem(path, line or row, message)) from None
 
 
 def read_lines(
     kind: type[R], path: Path, spans: Iterable[Span] = (WHOLE_FILE,), mentioning: str = ""
-) -> Iterator[Filed[R] | Problem]:
+) -> Iterator[Located[R] | Problem]:
     """Each line of a JSONL file as a record or a problem, if it has the word `mentioning`."""
     try:
         with path.open("rb") as file:
@@ -92,7 +99,7 @@ def read_lines(
                         yield Problem(path, number, TOO_LARGE)
                     elif text and (not mentioning or mentions(text, mentioning)):
                         try:
-                            yield Filed(parse_record(kind, text, path, number), path, number)
+                            yield Located(parse_record(kind, text, path, number), path, number)
                         except BadRecord as bad:
                             yield bad.problem
     except OSError as error:
@@ -135,5 +142,6 @@ def _line_of(keys: list[Any], data: bytes) -> int:
     return data.count(b"\n", 0, offset) + 1
 
 
+LFS_HEADER = b"version https://git-lfs"
 LFS_POINTER = "is a Git LFS pointer, not the file itself; run `git lfs pull` in the dataset"
 TOO_LARGE = f"is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB for one record"

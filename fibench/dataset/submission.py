@@ -23,7 +23,7 @@ def submit(dataset: Dataset, solution: Solution, *, overwrite: bool = False) -> 
         raise FibenchError(f"{solution.name}: {fault}")
     # Two submissions of one name must not both find it free.
     with dataset.locked():
-        holders = dataset.solution_files(solution.name)
+        holders = {one.path: one.record for one in dataset.records("solutions", solution.name)}
         former = [file for file, other in holders.items() if other.name == solution.name]
         if former and holders[former[0]].to_dict() == solution.to_dict():
             return former[0]

@@ -1,93 +1,78 @@
-"""A check of a whole dataset that runs none of its code."""
+"""Checks a whole dataset without running any of its code."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 from fibench.dataset.dataset import FOLDERS, Dataset
 from fibench.dataset.index import DATA_FILE, walk
 from fibench.dataset.problems import Problem
+from fibench.dataset.reading import Located
 from fibench.dataset.submission import source_fault
-from fibench.dataset.workload_check import broken_constraints, is_checkable, workload_faults
+from fibench.dataset.workload_check import all_faults, is_checkable
 from fibench.errors import did_you_mean
-from fibench.schema import Definition, Workload
+from fibench.schema import Definition, Solution, Workload
 
 
 def validate(dataset: Dataset) -> list[Problem]:
     """Errors keep something from being evaluated or read; warnings do not."""
-    filed_definitions, filed_solutions = dataset.filed_definitions(), dataset.filed_solutions()
-    definitions = {filed.record.name: filed.record for filed in filed_definitions}
-    problems = [
-        Problem(filed.path, None, f"the key {key!r} means nothing to fibench", "warning")
-        for group in (filed_definitions, filed_solutions)
-        for filed in group
-        for key in filed.record.unknown_keys()
-    ]
-    problems += [
-        Problem(filed.path, None, f"the constraint `{constraint}` is not checked", "warning")
-        for filed in filed_definitions
-        for constraint in filed.record.constraints
-        if not is_checkable(constraint)
-    ]
-    problems += [
-        Problem(Path(path), None, "is not a record file, and is ignored", "warning")
-        for folder in FOLDERS
-        for path in walk(dataset.root / folder)
-        if not DATA_FILE.search(path) and not path.lower().endswith(".md")
-    ]
+    definitions, solutions = dataset.filed_definitions(), dataset.filed_solutions()
+    found = [*_errors(dataset, definitions, solutions)]
+    found += (Problem(*place, "warning") for place in _warnings(dataset, definitions, solutions))
+    dataset.calls()  # Reading reports each bad line.
+    return sorted(dataset.problems + found, key=lambda problem: (problem.path, problem.line or 0))
 
-    is_broken = any(
-        one.path.is_relative_to(dataset.root / "definitions") for one in dataset.problems
-    )
+
+def _errors(
+    dataset: Dataset, definitions: list[Located[Definition]], solutions: list[Located[Solution]]
+) -> Iterator[Problem]:
+    by_name = {filed.record.name: filed.record for filed in definitions}
+    has_broken = any(p.path.is_relative_to(dataset.root / "definitions") for p in dataset.problems)
 
     @cache
-    def absent(name: str) -> str | None:
-        if name in definitions:
-            return None
-        hint = did_you_mean(name, definitions)
-        return f"there is no {'readable ' * is_broken}definition {name!r}{hint}"
+    def absent(name: str) -> list[str]:
+        message = f"there is no {'readable ' * has_broken}definition {name!r}"
+        return [] if name in by_name else [message + did_you_mean(name, by_name)]
 
-    for filed in filed_solutions:
-        faults = [absent(filed.record.definition), source_fault(filed.record)]
-        problems += [Problem(filed.path, None, fault) for fault in faults if fault]
-    problems += _workload_problems(dataset, definitions, absent)
-    problems += _trace_problems(dataset, definitions, {f.record.name for f in filed_solutions})
-    dataset.calls()  # Reading reports each bad line.
-    return sorted(dataset.problems + problems, key=lambda found: (found.path, found.line or 0))
-
-
-def _workload_problems(
-    dataset: Dataset, definitions: dict[str, Definition], absent: Callable[[str], str | None]
-) -> Iterator[Problem]:
+    for filed in solutions:
+        faults = [*absent(filed.record.definition), *filter(None, [source_fault(filed.record)])]
+        yield from (Problem(filed.path, None, fault) for fault in faults)
     seen: dict[tuple[str, str], Workload] = {}
-    for filed in dataset.filed_traces("workloads"):
-        trace, workload = filed.record, filed.record.workload
-        if fault := absent(trace.definition):
-            faults = [fault]
-        elif seen.setdefault((trace.definition, workload.uuid), workload) != workload:
+    for line in dataset.filed_traces("workloads"):
+        name, workload = line.record.definition, line.record.workload
+        if seen.setdefault((name, workload.uuid), workload) != workload:
             faults = [f"another workload already has the uuid {workload.uuid}"]
         else:
-            case = (definitions[trace.definition], workload, dataset.root)
-            faults = workload_faults(*case) or broken_constraints(*case)
-        if trace.evaluation:
+            faults = [*absent(name)] or all_faults(by_name[name], workload, dataset.root)
+        if line.record.evaluation:
             faults.append("is a result, which belongs under traces/")
-        yield from (Problem(filed.path, filed.line, fault) for fault in faults)
+        yield from (Problem(line.path, line.line, fault) for fault in faults)
 
 
-def _trace_problems(
-    dataset: Dataset, definitions: dict[str, Definition], solutions: set[str]
-) -> Iterator[Problem]:
-    seen = set()
-    for filed in dataset.filed_traces("traces"):
-        trace = filed.record
-        if trace.solution is None:
+def _warnings(
+    dataset: Dataset, definitions: list[Located[Definition]], solutions: list[Located[Solution]]
+) -> Iterator[tuple[Path, int | None, str]]:
+    for group in (definitions, solutions):
+        for path, key in ((one.path, key) for one in group for key in one.record.unknown_keys()):
+            yield path, None, f"the key {key!r} means nothing to fibench"
+    for filed in definitions:
+        for constraint in filed.record.constraints:
+            if not is_checkable(constraint):
+                yield filed.path, None, f"the constraint `{constraint}` is not checked"
+    for file in (file for folder in FOLDERS for file in walk(dataset.root / folder)):
+        if not DATA_FILE.search(file) and not file.lower().endswith(".md"):
+            yield Path(file), None, "is not a record file, and is ignored"
+    defined = {filed.record.name for filed in definitions}
+    solved = {filed.record.name for filed in solutions}
+    first_lines: dict[tuple[Path, str], int | None] = {}
+    for line in dataset.filed_traces("traces"):
+        if (trace := line.record).solution is None:
             note = "is a workload, which belongs under workloads/"
-        elif trace.definition not in definitions:
+        elif trace.definition not in defined:
             note = f"there is no definition {trace.definition!r}"
-        elif trace.solution not in solutions:
+        elif trace.solution not in solved:
             note = f"there is no solution {trace.solution!r}"
         else:
             continue
-        if (filed.path, note) not in seen:
-            seen.add((filed.path, note))
-            yield Problem(filed.path, filed.line, note, "warning")
+        first_lines.setdefault((line.path, note), line.line)
+    yield from ((path, number, note) for (path, note), number in first_lines.items())

@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from fibench.dataset.reading import LFS_POINTER
+from fibench.dataset.reading import LFS_HEADER, LFS_POINTER
 from fibench.errors import FibenchError, did_you_mean
 from fibench.schema import DTYPES, BlobInput, Definition, ScalarInput, TensorSpec, Workload
 from fibench.schema.definition import bytes_of, shape_of
@@ -28,6 +28,12 @@ _SYNTAX = (
     *(ast.boolop, ast.unaryop, ast.cmpop, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv),
     *(ast.Mod, ast.BitAnd, ast.BitOr),
 )
+
+
+def all_faults(definition: Definition, workload: Workload, root: Path) -> list[str]:
+    """What keeps the workload from running, or else the constraints that it breaks."""
+    case = (definition, workload, root)
+    return workload_faults(*case) or broken_constraints(*case)
 
 
 def workload_faults(definition: Definition, workload: Workload, root: Path) -> list[str]:
@@ -51,7 +57,7 @@ def workload_faults(definition: Definition, workload: Workload, root: Path) -> l
 
 
 def broken_constraints(definition: Definition, workload: Workload, root: Path) -> list[str]:
-    """For a workload without other faults. Constraints on random values cannot be checked."""
+    """Takes a workload that has no other fault. Skips constraints that need random values."""
     broken = []
     for constraint in definition.constraints:
         tree = ast.parse(constraint, mode="eval")
@@ -95,7 +101,7 @@ def workload_hash(workload: Workload, root: Path) -> str:
 def open_blob(path: Path, framework: str) -> Any:
     try:
         with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
+            if file.read(len(LFS_HEADER)) == LFS_HEADER:
                 raise FibenchError(LFS_POINTER)
         return safe_open(path, framework)
     except FileNotFoundError:

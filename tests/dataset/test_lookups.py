@@ -41,7 +41,9 @@ def many(root, count):
     for n in range(count):
         put(root / f"definitions/{n}.json", json.dumps(DOUBLE.to_dict() | {"name": f"d{n}"}))
         fields = SOLUTION.to_dict() | {"name": f"s{n}", "definition": f"d{n}"}
+        put(root / f"solutions/{n}/summary.json", '{"rounds": 3}')
         put(root / f"solutions/{n}.json", json.dumps(fields))
+        put(root / f"traces/{n}.jsonl", "\r\n")
     put(root / "workloads/all.jsonl", "".join(line(f"d{n}") for n in range(0, count, 2)))
     time.sleep(0.05)
     return Dataset(root)
@@ -123,6 +125,8 @@ def test_a_broken_file_is_named_once_when_its_record_is_not_found(root, cli, dam
         ("workloads/lone/double.jsonl", line("duble", 5)),
         ("workloads/lone.jsonl", line("double", 5).replace("definition", "Definition")),
         ("workloads/lone.jsonl", line("double", 5).encode("utf-16")),
+        ("workloads/lone.jsonl", "version https://git-lfs.github.com/spec/v1\nsize 4\n"),
+        ("solutions/lone.json", ""),
         ("Workloads/double.jsonl", line("double", 5)),
         ("traces/lone.json", line("double", 5)),
         ("solutions/lone.jsonl", SOLUTION.to_json()),
@@ -150,6 +154,12 @@ def test_validate_names_other_files_and_folders_that_it_cannot_read(root, cli):
     code, output, _ = cli("validate")
     assert (code, "more.jsonl: is not read" in output, "kernel.py" in output) == (1, True, True)
     assert ("README" in output, "shut" in output) == (False, os.getuid() != 0)
+
+
+@pytest.mark.parametrize("text", [line("double", indent=1), f"[{line('double')[:-1]}]", "{}\r{}"])
+def test_workloads_that_are_not_one_to_a_line_are_told_so(root, cli, text):
+    put(root / "workloads/more.jsonl", text)
+    assert "more.jsonl:1: a JSONL file needs one whole record" in cli("validate")[1]
 
 
 def test_linked_folders_are_read_once(root):

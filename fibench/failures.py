@@ -2,6 +2,11 @@
 
 from fibench.schema import Correctness, Status
 
+BROKEN_RULES = (
+    *("input_modified", "lazy_output", "background_work", "cached_result"),
+    *("tampering", "clock_mismatch", "impossible_time"),
+)
+_FAULTS = ("exception", "crashed", "cuda_fault", "out_of_memory", "unsupported", "wrong_device")
 STATUS_OF = {
     "compile_error": Status.COMPILE_ERROR,
     "bad_signature": Status.COMPILE_ERROR,
@@ -10,25 +15,9 @@ STATUS_OF = {
     "mismatch": Status.INCORRECT_NUMERICAL,
     "stale_output": Status.INCORRECT_NUMERICAL,
     "timeout": Status.TIMEOUT,
-    **dict.fromkeys(
-        (
-            "exception",
-            "crashed",
-            "cuda_fault",
-            "out_of_memory",
-            "unsupported",
-            "wrong_device",
-            "input_modified",
-            "lazy_output",
-            "background_work",
-            "cached_result",
-            "tampering",
-            "clock_mismatch",
-            "impossible_time",
-        ),
-        Status.RUNTIME_ERROR,
-    ),
+    **dict.fromkeys((*_FAULTS, *BROKEN_RULES), Status.RUNTIME_ERROR),
 }
+WRONG_OUTPUTS = (Status.INCORRECT_SHAPE, Status.INCORRECT_DTYPE, Status.INCORRECT_NUMERICAL)
 # This machine cannot run the solution, so no trace is written.
 UNAVAILABLE = "unavailable"
 

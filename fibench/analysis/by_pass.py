@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fibench.analysis.columns import PASS_FIELDS, Column, optional
+from fibench.analysis.columns import PASS_FIELDS, Column, codes_of, one_of_each, optional
 
 Pass = Literal["forward", "backward"]
 Rows = NDArray[np.bool_]
@@ -28,10 +28,11 @@ def has_backward(traces: pd.DataFrame) -> Rows:
     """Only its settings show that a run whose forward pass failed was to have a backward pass."""
     found = fails_only_backward(traces) | passes_backward(traces)
     if "settings" in traces:
-        found |= np.array(
-            [isinstance(s, dict) and bool(s.get("backward")) for s in traces["settings"].tolist()],
-            bool,
-        )
+        codes = codes_of(traces["settings"])
+        distinct = traces["settings"].to_numpy()[one_of_each(codes)]
+        found |= np.array([isinstance(s, dict) and s.get("backward") for s in distinct], bool)[
+            codes
+        ]
     return found
 
 

@@ -105,7 +105,8 @@ FIELDS = {
 }
 # Columns that `load_traces` works out, then those that `timed` adds.
 DERIVED = (
-    *("author", "stale", "definition_changed", "solution_changed"),
+    *("author", "stale", "definition_changed", "solution_changed", "workload_changed"),
+    *("swept", "looser_tolerance", "stricter_tolerance"),
     *("time", "clock", "ms", "floor", "spread"),
 )
 AXES: Keys = ("workload", "axes")
@@ -251,6 +252,26 @@ def optional(traces: pd.DataFrame, name: str) -> Column:
     if name in traces:
         return traces[name]
     return blank(FIELDS[name].keys, len(traces)).set_axis(traces.index)
+
+
+def codes_of(column: Column) -> Positions:
+    """A number from 0 up for each cell, which equal cells share."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.cat.codes.to_numpy(np.int64) + 1
+    if column.dtype != object:
+        return pd.factorize(column)[0] + 1
+    # Rows mostly share one object for equal values, so few objects need comparing.
+    values = column.to_numpy()
+    objects = pd.factorize(np.fromiter(map(id, values), np.int64, len(values)))[0]
+    texts = np.array(list(map(repr, values[one_of_each(objects)])), object)
+    return pd.factorize(texts)[0][objects]
+
+
+def one_of_each(codes: Positions) -> Positions:
+    """For each code, a row that has it."""
+    rows = np.zeros(codes.max(initial=-1) + 1, np.int64)
+    rows[codes] = np.arange(len(codes))
+    return rows
 
 
 def _moment(text: str) -> datetime | None:

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from fibench.analysis import noise
+from fibench.analysis import noise, sweeps
 from fibench.analysis.by_pass import fails_only_backward, pass_of, passes_backward
 from fibench.analysis.columns import axis_values, optional
+from fibench.analysis.counting import last_of_pass, oldest_first, tally
 from fibench.analysis.loading import frame_of
 from fibench.analysis.results import (
     BACKWARD_ALONE,
     DEFAULT_TIMES,
     TIMES_OF_BOTH_PASSES,
-    last_of_pass,
-    oldest_first,
     require_ranked,
     timed,
 )
@@ -76,19 +75,28 @@ class Comparison:
         return int((a & ~b).sum())
 
     @property
+    def not_run(self) -> int:
+        """How many of the lost workloads B has no result on."""
+        a, b = self.workloads["a_status"], self.workloads["b_status"]
+        return int(((a == "PASSED") & (b == NOT_RUN)).sum())
+
+    @property
     def summary(self) -> str:
         text = f"{self.b} against {self.a}: {self.verdict}"
         if not math.isnan(self.ratio):
             text += f", time {change(self.ratio)} ({change(self.low)} to {change(self.high)})"
-        return text + (f", with {self.lost} of the workloads lost" if self.lost else "")
+        text += f", with {self.lost} of the workloads lost" if self.lost else ""
+        return text + (f" ({self.not_run} not run)" if self.not_run else "")
 
     def regressions(self, percent: float) -> list[str]:
         """Why B fails a gate that lets it be `percent` slower. Empty if it does not."""
         limit, reasons = 1 + percent / 100, []
-        if self.lost:
-            reasons.append(
-                f"{self.b} does not pass {self.lost} of the workloads that {self.a} does"
-            )
+        for verb, count in (
+            ("does not pass", self.lost - self.not_run),
+            ("was not run on", self.not_run),
+        ):
+            if count:
+                reasons.append(f"{self.b} {verb} {count} of the workloads that {self.a} passes")
         if self.lost_backward:
             reasons.append(
                 f"the backward pass of {self.b} fails on {self.lost_backward} of the workloads "
@@ -115,13 +123,15 @@ def compare(
     *,
     hardware: str | None = None,
     time: str | None = None,
+    allow_loose: bool = False,
 ) -> Comparison:
     """Compares stored results. Each side is a solution, `solution@RUN` or a JSONL file.
 
-    With no `b`, the last run of `a` is compared with the one before.
+    With no `b`, the last run of `a` is compared with the one before. With `allow_loose`, a pass
+    under a looser tolerance than the definition's counts.
     """
     problems: list[Problem] = []
-    comparison = compare_stored(a, b, dataset, hardware, time, problems)
+    comparison = compare_stored(a, b, dataset, hardware, time, allow_loose, problems)
     warn_of(problems)
     return comparison
 
@@ -132,17 +142,25 @@ def compare_stored(
     dataset: Location,
     hardware: str | None,
     time: str | None,
+    allow_loose: bool,
     problems: list[Problem],
 ) -> Comparison:
     """As `compare`, but adds the lines that could not be read to `problems`."""
     names = (a, b) if b else (f"{a}@-2", f"{a}@-1")
     require_ranked(time, TIMES_OF_BOTH_PASSES)
-    stored = [traces_of(name, dataset, hardware, problems) for name in names]
+    tallies = [traces_of(name, dataset, hardware, allow_loose, problems) for name in names]
+    stored = [counts.counted for counts in tallies]
     first, second = (last_of_pass(side, pass_of(time)) for side in stored)
     for name, side in zip(names, (first, second), strict=True):
         if side.empty and pass_of(time) == "backward":
             raise FibenchError(f"{name} has no result with a backward pass. Add --remeasure")
-    comparison = _compare(names, first, second, time)
+    both = pd.concat([first.assign(side="a"), second.assign(side="b")])
+    is_unshared = sweeps.unshared(both, "side")
+    in_first, in_second = np.split(is_unshared, [len(first)])
+    comparison = _compare(names, first[~in_first], second[~in_second], time)
+    comparison.notes.extend(sweeps.notes_on(both[is_unshared]))
+    for name, counts in zip(names, tallies, strict=True):
+        comparison.notes.extend(f"{name}: {note}" for note in counts.notes)
     return comparison if pass_of(time) == "backward" else _with_backward_faults(comparison, *stored)
 
 
@@ -188,7 +206,12 @@ def remeasure(
             if results.skipped:
                 raise FibenchError(f"{solution.name} was not measured: {results.skipped[0].cause}")
             measured[side].extend(results)
-    return _compare((a.name, b.name), frame_of(measured[0]), frame_of(measured[1]), time)
+    # Every round counts, unless the solution broke a rule in one.
+    first, second = (
+        counts.counted if (counts := tally(side)).offences else side
+        for side in map(frame_of, measured)
+    )
+    return _compare((a.name, b.name), first, second, time)
 
 
 def _compare(

@@ -9,8 +9,9 @@ from pathlib import Path
 import pandas as pd
 
 from fibench.analysis.columns import Column, optional
+from fibench.analysis.counting import last_of_pass
 from fibench.analysis.projection import Projection, Timing, project
-from fibench.analysis.results import latest, require_ranked, timed
+from fibench.analysis.results import require_ranked, timed
 from fibench.analysis.tables import as_csv, records
 from fibench.dataset.writing import write_file
 from fibench.errors import FibenchError
@@ -50,11 +51,11 @@ def flat_traces(traces: pd.DataFrame, definitions: Mapping[str, Definition]) -> 
 
 
 def projections(traces: pd.DataFrame, time: str | None = None) -> list[Projection]:
-    """From the latest results on batch specs. Without a GPU, the default time is `kernel_ms`."""
+    """From the results that count. Without a GPU, the default time is `kernel_ms`."""
     require_ranked(time)
     if _LABELS not in traces:
         return []
-    current = latest(traces[traces[_LABELS].notna()], "forward")
+    current = last_of_pass(traces[traces[_LABELS].notna()], "forward")
     is_cold = current["kernel_gpu_ms"].notna()
     return project(
         timing

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fibench.analysis import noise
+from fibench.analysis import noise, sweeps
 from fibench.analysis.boards import Board, boards, mean_of_present
 from fibench.analysis.by_pass import fails_only_backward, pass_of
 from fibench.analysis.columns import axis_values
-from fibench.analysis.results import BACKWARD_ALONE, BASIS, last_of_pass, latest, timed
+from fibench.analysis.counting import last_of_pass, tally
+from fibench.analysis.results import BACKWARD_ALONE, BASIS, timed
 from fibench.analysis.weighting import Calls, WeightedBoard, called
 from fibench.errors import FibenchError, did_you_mean
 from fibench.schema.solution import BASELINE_AUTHOR
@@ -28,7 +29,7 @@ _SPEEDUPS = [
 ]
 _LEADERBOARD = [
     *(*BASIS, "rank", "solution", "author", "passed", "failed", "workloads", "pass_rate"),
-    *("complete", "best_on", "geomean_ms", *_SPEEDUPS, "baseline", "uncertainty"),
+    *("complete", "best_on", "geomean_ms", *_SPEEDUPS, "baseline", "uncertainty", "not_run"),
 ]
 _BEST = [*BASIS, "uuid", "axes", "solution", "ms", "tied_with"]
 _AUTHORS = [*BASIS[1:], "rank", "author", "solved", "definitions", "complete", *_SPEEDUPS]
@@ -60,34 +61,35 @@ def rank(
     time: str | None = None,
     baseline: str | None = None,
     calls: Calls | None = None,
+    allow_loose: bool = False,
+    swept: bool = False,
 ) -> Report:
     """Ranks a frame from `load_traces`. `baseline` names a solution or an author.
 
     Whoever passes more workloads ranks higher, however slow. A speedup is given only for passing
     them all; over the rest it is `partial_...`, which must not be compared. With `calls`, each
-    workload weighs as much as its count, and those without one are left out.
+    workload weighs as much as its count, and those without one are left out. With `allow_loose`,
+    a pass under a looser tolerance than the definition's counts. With `swept`, so does a swept
+    workload that only some solutions have run.
     """
     if baseline and len(traces):
         known = [*traces["solution"].unique(), *traces["author"].dropna().unique()]
         if baseline not in known:
             hint = did_you_mean(baseline, known)
             raise FibenchError(f"no solution or author named {baseline!r} has results here{hint}")
-    current = latest(traces)
+    counts = tally(traces, allow_loose=allow_loose)
+    current, notes = counts.counted, counts.notes
     results = timed(last_of_pass(current, pass_of(time)), time)
     if calls is not None:
-        results = called(results, calls)
+        results, notes = called(results, calls), [_WEIGHTED, *notes]
+    elif not swept and (is_unshared := sweeps.unshared(results)).any():
+        results, notes = results[~is_unshared], notes + sweeps.notes_on(results[is_unshared])
     lacks_time = (results["status"] == "PASSED") & results["ms"].isna()
     results = results[~lacks_time].reset_index(drop=True)
     found = list(boards(results))
     if calls is not None:
         found = [WeightedBoard.of(board, results, calls) for board in found]
     standings = [list(_solutions(board, baseline or BASELINE_AUTHOR)) for board in found]
-    notes = [] if calls is None else [_WEIGHTED]
-    if stale := int(traces["stale"].sum()):
-        notes.append(
-            f"Left out, as the solution or definition has changed since: {stale:,} of the traces. "
-            "`fibench eval` measures them again."
-        )
     if pass_of(time) == "forward":
         failed = current["solution"][fails_only_backward(current)]
         notes += [
@@ -132,7 +134,8 @@ def _solutions(board: Board, baseline_name: str) -> Iterator[Row]:
             "passed": passed,
             "failed": int(evaluated[index]) - passed,
             "workloads": workloads,
-            "pass_rate": passed / workloads,
+            "not_run": workloads - int(evaluated[index]),
+            "pass_rate": passed / int(evaluated[index]),
             "best_on": int(best_on[index]),
             "geomean_ms": geomean_ms[index] if is_complete else math.nan,
             **_speedups(is_complete, over_reference[index], over_baseline[index]),

@@ -1,18 +1,18 @@
 """Traces as a flat DataFrame."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from fibench.analysis import columns
+from fibench.analysis.counting import mark
 from fibench.analysis.lines import file_indices
 from fibench.analysis.scanning import scan
 from fibench.analysis.selection import Names, Selection
 from fibench.analysis.sources import Location, TraceSource, warn_of
 from fibench.errors import FibenchError, did_you_mean
-from fibench.schema import Definition, Solution, Trace
+from fibench.schema import Trace
 
 
 def load_traces(
@@ -42,7 +42,7 @@ def read(source: TraceSource, selection: Selection, *, fast: bool | None = None)
     table, positions = scan(source, selection, fast)
     traces = columns.named(table, len(positions), selection.needs)
     _add_authors(traces, source, file_indices(positions))
-    _mark_stale(traces, source)
+    mark(traces, source.state)
     return traces
 
 
@@ -77,23 +77,3 @@ def _add_authors(traces: pd.DataFrame, source: TraceSource, files: columns.Posit
     ]
     column = columns.typed(columns.FIELDS["solution"].keys, authors)
     traces.insert(2, "author", columns.taken(column, solutions.codes.to_numpy()))
-
-
-def _mark_stale(traces: pd.DataFrame, source: TraceSource) -> None:
-    definition_changed = _has_changed(traces, "definition", source.definitions)
-    solution_changed = _has_changed(traces, "solution", source.solutions)
-    traces["stale"] = definition_changed | solution_changed
-    traces["definition_changed"], traces["solution_changed"] = definition_changed, solution_changed
-
-
-def _has_changed(
-    traces: pd.DataFrame, noun: str, filed: Mapping[str, Definition] | Mapping[str, Solution]
-) -> NDArray[np.bool_]:
-    """False where it cannot be told: the trace has no hash, or the record is not filed."""
-    if f"{noun}_hash" not in traces:
-        return np.zeros(len(traces), bool)
-    names, hashes = traces[noun].cat, traces[f"{noun}_hash"].cat
-    current = [filed[name].hash if name in filed else "" for name in names.categories]
-    is_filed = np.array(current) != ""
-    differs = hashes.categories.get_indexer(pd.Index(current))[names.codes] != hashes.codes
-    return np.asarray(is_filed[names.codes] & (hashes.codes >= 0) & differs)

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from fibench.analysis import by_pass
 from fibench.analysis.columns import FIELDS, axis_values, optional
+from fibench.analysis.counting import oldest_first
 from fibench.analysis.export import is_among
-from fibench.analysis.results import PAIR, latest_by, oldest_first, require_ranked
+from fibench.analysis.results import require_ranked
 from fibench.analysis.tables import Row, records
 from fibench.analysis.versions import unversioned
 from fibench.errors import FibenchError
@@ -110,6 +112,13 @@ def error_budgets(
     return table.assign(impl=_impls(chosen)).astype({"reps": "Int64"})
 
 
+def has_truth(traces: pd.DataFrame) -> by_pass.Rows:
+    """Whether each was judged against the reference in float64."""
+    return np.array(
+        [bool(_at(s, "tolerance", "truth")) for s in optional(traces, "settings")], bool
+    )
+
+
 def _fullest(
     results: Iterable[_Result],
     row_of: Callable[[_Result], Hashable],
@@ -141,15 +150,10 @@ def _require_kernel_time(time: str | None) -> None:
 def _results(
     traces: pd.DataFrame, definitions: Mapping[str, Definition], solutions: Collection[str] | None
 ) -> Iterator[_Result]:
-    """The last results with and without a backward pass and a truth, from the oldest on."""
+    """From the results that count, oldest first."""
     names = [name for name in traces["solution"].unique() if is_among(name, solutions)]
     traces = traces[traces["solution"].isin(names) & traces["definition"].isin(list(definitions))]
-    truths = [
-        bool(_at(settings, "tolerance", "truth")) for settings in optional(traces, "settings")
-    ]
-    traces = traces.assign(**{_HAS_TRUTH: truths})
-    current = latest_by(traces, [*PAIR, _HAS_TRUTH])
-    current = current.take(oldest_first(current))
+    current = traces.assign(**{_HAS_TRUTH: has_truth(traces)}).take(oldest_first(traces))
     paths = {n: FIELDS[n].keys if n in FIELDS else n.split(".") for n in current.columns}
     wanted = {name: keys[1:] for name, keys in paths.items() if keys[0] == "evaluation"}
     asked = by_pass.has_backward(current).tolist()

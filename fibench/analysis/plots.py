@@ -17,10 +17,14 @@ __all__ = ["Peaks", "roofline", "speedup_share", "time_against"]
 
 
 def time_against(
-    traces: pd.DataFrame, axis: str | None = None, *, time: str | None = None
+    traces: pd.DataFrame,
+    axis: str | None = None,
+    *,
+    time: str | None = None,
+    allow_loose: bool = False,
 ) -> Figure:
     """Each solution's time against an axis, by default the one with the most values."""
-    board, plotter = _only_board(traces, time)
+    board, plotter = _only_board(traces, time, allow_loose)
     if not plotter.axes:
         raise FibenchError(f"{board.basis['definition']} has no axis that varies")
     if axis is not None and axis not in plotter.axes:
@@ -30,10 +34,14 @@ def time_against(
 
 
 def roofline(
-    traces: pd.DataFrame, peaks: Peaks | None = None, *, time: str | None = None
+    traces: pd.DataFrame,
+    peaks: Peaks | None = None,
+    *,
+    time: str | None = None,
+    allow_loose: bool = False,
 ) -> Figure:
     """Throughput against arithmetic intensity, under the hardware's peaks if they are known."""
-    board, plotter = _only_board(traces, time)
+    board, plotter = _only_board(traces, time, allow_loose)
     if not plotter.has_costs:
         raise FibenchError(
             "these traces have no `flops` and `bytes`. They come from the definition's `cost` "
@@ -43,17 +51,25 @@ def roofline(
 
 
 def speedup_share(
-    traces: pd.DataFrame, baseline: str | None = None, *, time: str | None = None
+    traces: pd.DataFrame,
+    baseline: str | None = None,
+    *,
+    time: str | None = None,
+    allow_loose: bool = False,
 ) -> Figure:
     """The share of workloads at or above each speedup, over a baseline or else the reference."""
-    board, plotter = _only_board(traces, time, baseline)
+    board, plotter = _only_board(traces, time, allow_loose, baseline, swept=False)
     return _drawn(plotter.share(board.baseline(baseline) if baseline else None), board)
 
 
 def _only_board(
-    traces: pd.DataFrame, time: str | None, baseline: str | None = None
+    traces: pd.DataFrame,
+    time: str | None,
+    allow_loose: bool,
+    baseline: str | None = None,
+    swept: bool = True,
 ) -> tuple[Board, Plotter]:
-    report = rank(traces, time=time, baseline=baseline)
+    report = rank(traces, time=time, baseline=baseline, allow_loose=allow_loose, swept=swept)
     boards = [board for board in report.boards if board.passed.any()]
     if not boards:
         raise FibenchError(

@@ -10,8 +10,11 @@ import pandas as pd
 
 from fibench.analysis.columns import moments
 from fibench.analysis.selection import Names, Selection
-from fibench.analysis.sources import Location, warn_of
+from fibench.analysis.sources import Location, TraceSource, warn_of
+from fibench.catalog.state import DatasetState
 from fibench.dataset import Dataset, Problem
+from fibench.dataset.current import Version, last_versions, moment_of
+from fibench.dataset.dataset import FOLDERS
 from fibench.dataset.problems import BadRecord
 from fibench.dataset.reading import parse_record
 from fibench.errors import FibenchError
@@ -57,7 +60,8 @@ def load_profiles(
 ) -> pd.DataFrame:
     """A row for each launch that `fibench profile` stored in a dataset, or in one JSONL file.
 
-    With `latest`, only the last profile of each solution on each workload and GPU model counts.
+    With `latest`, only the last profile of each solution on each workload and GPU model counts,
+    and none from before the solution, definition or workload changed.
     """
     wanted = Selection.of(definition=definition, solution=solution, hardware=hardware)
     profiles, problems = read_profiles(source, wanted, latest=latest)
@@ -79,10 +83,32 @@ def read_profiles(
                             profiles.append(one)
                 except BadRecord as bad:
                     problems.append(bad.problem)
-    if latest:
-        order = moments([one.timestamp for one in profiles]).argsort(kind="stable")
-        profiles = list({_origin(profiles[index]): profiles[index] for index in order}.values())
-    return profiles, problems
+    return _current(profiles, source) if latest else profiles, problems
+
+
+def _current(profiles: list[Profile], source: Location) -> list[Profile]:
+    """The newest of each, if it is of the code and the workload that count."""
+    root = source.root if isinstance(source, Dataset) else Path(source).expanduser()
+    is_dataset = any((root / folder).is_dir() for folder in FOLDERS)
+    state = TraceSource(root).state if is_dataset else DatasetState((), ())
+    versioned = [
+        (one, version)
+        for one in sorted(profiles, key=lambda one: moment_of(one.timestamp))
+        for version in [
+            Version(
+                one.definition,
+                one.environment.hardware,
+                one.solution,
+                one.definition_hash,
+                one.solution_hash,
+                None,
+            )
+        ]
+        if not (state.has_definition_changed(version) or state.has_solution_changed(version))
+        and not state.has_workload_changed(one.definition, one.workload, None)
+    ]
+    last = last_versions([version for _, version in versioned])
+    return list({_origin(one): one for one, version in versioned if version in last}.values())
 
 
 def launch_table(profiles: Collection[Profile]) -> pd.DataFrame:

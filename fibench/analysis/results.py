@@ -1,4 +1,4 @@
-"""Which traces count, and the one time by which each is judged."""
+"""The one time by which each result is ranked, with its clock and its uncertainty."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fibench.analysis import noise
-from fibench.analysis.by_pass import Pass, as_pass, has_backward, pass_of
-from fibench.analysis.columns import Positions, optional
+from fibench.analysis.by_pass import pass_of
+from fibench.analysis.columns import optional
+from fibench.analysis.counting import RULE_COLUMNS
 from fibench.errors import FibenchError, did_you_mean
 
 RANKED_TIMES = ("kernel_gpu_ms", "kernel_ms", "latency_ms", "e2e_ms")
@@ -17,7 +18,6 @@ DEFAULT_TIMES = ("kernel_gpu_ms", "latency_ms")
 BACKWARD_ALONE = (
     "Work can move from the backward pass to the forward; backward_latency_ms has both."
 )
-PAIR = ["definition", "hardware", "solution", "uuid"]
 BASIS = ["definition", "hardware", "time", "clock"]
 """Results are compared only where all of these agree."""
 
@@ -27,73 +27,10 @@ _FIGURES = (
     *(f"{time}_{name}" for time in RANKED_TIMES for name in ("clock", "low", "high")),
 )
 RANKING_COLUMNS = (
-    *(*PAIR, "status", "timestamp", "definition_hash", "solution_hash", "workload_hash"),
+    *RULE_COLUMNS,
     *(prefix + name for prefix in ("", "forward_", "backward_") for name in _FIGURES),
 )
-"""All that this module and the rankings read, besides `settings` for the backward pass."""
-
-
-def oldest_first(traces: pd.DataFrame) -> Positions:
-    """Row numbers. Lines keep their order at equal times."""
-    return np.argsort(_moments(traces), kind="stable")
-
-
-def latest(traces: pd.DataFrame, pass_: Pass | None = None) -> pd.DataFrame:
-    """The last result of each solution on each workload and hardware, unless it is out of date.
-
-    A run with a backward pass and one without do not replace each other. With `pass_`, there is
-    one row for each, which has the status and the figures of that pass.
-    """
-    if pass_ not in (None, "forward", "backward"):
-        raise FibenchError(f"there is no pass {pass_!r}; use 'forward' or 'backward'")
-    traces = latest_by(traces, PAIR)
-    return last_of_pass(traces, pass_) if pass_ else traces
-
-
-def latest_by(traces: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """As `latest`, where only results that agree in all of `keys` replace each other."""
-    if "stale" in traces and traces["stale"].any():
-        traces = traces[~traces["stale"]]
-    return _of_current_workloads(traces.take(_newest(traces, keys, has_backward(traces))))
-
-
-def last_of_pass(traces: pd.DataFrame, pass_: Pass) -> pd.DataFrame:
-    traces = as_pass(traces, pass_)
-    return traces.take(_newest(traces, PAIR))
-
-
-def _of_current_workloads(traces: pd.DataFrame) -> pd.DataFrame:
-    if "workload_hash" not in traces:
-        return traces
-    # A workload that was edited keeps its uuid, but is another piece of work.
-    keys = ["definition", "uuid", "workload_hash"]
-    hashed = traces[[*keys, "timestamp"]].dropna(subset=keys)
-    current = pd.MultiIndex.from_frame(hashed.take(_newest(hashed, keys[:2]))[keys])
-    return traces[
-        traces["workload_hash"].isna() | pd.MultiIndex.from_frame(traces[keys]).isin(current)
-    ]
-
-
-def _newest(
-    traces: pd.DataFrame, keys: list[str], apart: NDArray[np.bool_] | bool = False
-) -> Positions:
-    """Each group's row number, in their order. At equal times the later line is the newer."""
-    names = [traces[key].astype("category").cat for key in keys]
-    sizes = [len(column.categories) or 1 for column in names]
-    # Quicker than `groupby`, which numbers each column anew.
-    numbers = np.ravel_multi_index([column.codes for column in names], sizes)
-    groups, distinct = pd.factorize(2 * numbers + apart)
-    moments = _moments(traces)
-    newest, rows = (np.full(len(distinct), np.iinfo(np.int64).min) for _ in range(2))
-    np.maximum.at(newest, groups, moments)
-    candidates = np.flatnonzero(moments == newest[groups])
-    np.maximum.at(rows, groups[candidates], candidates)
-    return np.sort(rows)
-
-
-def _moments(traces: pd.DataFrame) -> Positions:
-    """As integers, of which an unreadable time is the lowest."""
-    return np.asarray(traces["timestamp"].dt.tz_localize(None)).view(np.int64)
+"""All that the rankings read."""
 
 
 def require_ranked(time: str | None, among: Sequence[str] = RANKED_TIMES) -> None:

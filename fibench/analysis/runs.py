@@ -5,19 +5,20 @@ import re
 import pandas as pd
 
 from fibench.analysis.columns import optional
+from fibench.analysis.counting import PAIR, Tally, oldest_first, tally
 from fibench.analysis.loading import read
-from fibench.analysis.results import PAIR, latest, oldest_first
 from fibench.analysis.selection import Selection
 from fibench.analysis.sources import Location, TraceSource
 from fibench.dataset import Problem
 from fibench.errors import FibenchError, did_you_mean
+from fibench.failures import BROKEN_RULES
 
 _RUN = re.compile(r"(?P<solution>.+)@(?P<run>-?[0-9]+)")
 
 
 def traces_of(
-    side: str, dataset: Location, hardware: str | None, problems: list[Problem]
-) -> pd.DataFrame:
+    side: str, dataset: Location, hardware: str | None, allow_loose: bool, problems: list[Problem]
+) -> Tally:
     """A solution's current results, one run of it, or the results in a JSONL file."""
     is_file = side.endswith(".jsonl")
     source = TraceSource(side if is_file else dataset)
@@ -29,21 +30,33 @@ def traces_of(
     if is_file:
         if (count := traces["solution"].nunique()) != 1:
             raise FibenchError(f"{side} must hold the results of one solution, and has {count}")
-        return latest(traces)
-    if traces.empty:
+    elif traces.empty:
         where = f" on {hardware!r}" if hardware else ""
         name = run["solution"] if run else side
         hint = "" if name in source.solutions else did_you_mean(name, source.solutions)
         raise FibenchError(f"{source.path.absolute()} has no results for {name!r}{where}{hint}")
-    if run and side not in set(traces["solution"]):
-        return _one_run(traces, run["solution"], int(run["run"]))
-    current = latest(traces[traces["solution"] == side])
-    if current.empty:
+    elif run and side not in set(traces["solution"]):
+        traces = _as_of(_one_run(traces, run["solution"], int(run["run"])), traces)
+    else:
+        traces = traces[traces["solution"] == side]
+    counts = tally(traces, allow_loose=allow_loose)
+    if counts.counted.empty:
+        last_run = "" if is_file or run else f", or name its last run as {side}@-1"
         raise FibenchError(
-            f"{side} or its definition has changed since it was measured. Add --remeasure, "
-            f"or name its last run as {side}@-1"
+            " ".join([f"no result of {side} counts.", *counts.notes, f"Add --remeasure{last_run}"])
         )
-    return current
+    return counts
+
+
+def _as_of(run: pd.DataFrame, traces: pd.DataFrame) -> pd.DataFrame:
+    """The run as if it were the last and its code were filed, with the failures that may stand."""
+    is_on_hardware = traces["hardware"] == run["hardware"].iloc[0]
+    is_near = traces["uuid"].isin(run["uuid"]) | traces["reason"].isin(BROKEN_RULES)
+    others = traces[is_on_hardware & is_near & (traces["status"] != "PASSED")]
+    others = others[optional(others, "solution_hash").notna() & ~others.index.isin(run.index)]
+    joined = pd.concat([others.take(oldest_first(others)), run])
+    unchanged = dict.fromkeys(["stale", "definition_changed", "solution_changed"], False)
+    return joined.assign(timestamp=run["timestamp"].max(), **unchanged)
 
 
 def runs(traces: pd.DataFrame) -> list[pd.DataFrame]:

@@ -46,7 +46,7 @@ def scan(source: TraceSource, selection: Selection, fast: bool | None) -> Table:
             pending = pool.map(scan_share, others)
             first = scan_share(own)
             # They are needed next, so this process's share was made smaller to read them now.
-            _ = source.solutions
+            _ = source.state
             shares = [first, *pending]
     else:
         shares = [scan_share(own)]

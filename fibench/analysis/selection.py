@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fibench.analysis.columns import AXES, FIELDS, Keys
 from fibench.errors import FibenchError, did_you_mean
 from fibench.schema import Status
+from fibench.schema.workload import SWEEP_KEY
 
 Names = str | Iterable[str] | None
 
@@ -31,7 +32,9 @@ class Selection:
 
     def of_columns(self, names: Iterable[str]) -> "Selection":
         """Lines are checked in full all the same."""
-        fields = frozenset(FIELDS[name].keys for name in (*names, *self.allowed))
+        fields = frozenset(FIELDS[name].keys for name in (*names, *self.allowed)) | {
+            ("workload", SWEEP_KEY)
+        }
         return Selection(self.allowed, fields)
 
     def needs(self, keys: Keys) -> bool:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
+from fibench.catalog.state import DatasetState
 from fibench.dataset import Dataset, Problem
 from fibench.dataset.dataset import FOLDERS
 from fibench.dataset.problems import summarize
@@ -50,6 +51,11 @@ class TraceSource:
     @cached_property
     def definitions(self) -> dict[str, Definition]:
         return {one.name: one for one in (self.dataset.definitions() if self.dataset else ())}
+
+    @cached_property
+    def state(self) -> DatasetState:
+        state = DatasetState(self.definitions.values(), self.solutions.values())
+        return state.read_workloads(self.dataset) if self.dataset else state
 
     def author_by_path(self, path: Path) -> str | None:
         """From traces/<author>/<op_type>/<definition>.jsonl, for a solution that is not filed."""

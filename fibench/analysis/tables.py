@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -124,17 +123,20 @@ def _leaderboard(rows: list[Row]) -> TextTable:
     first = rows[0]
     title = f"{first['definition']} on {_method(first)}"
     title += f", baseline {first['baseline']}" if first["baseline"] else ""
+    gaps = ["failed", "not_run"] if any(row["not_run"] for row in rows) else []
     body = [
         [
             *(rank, row["solution"], row["author"] or "-", f"{row['passed']}/{row['workloads']}"),
-            *(f"{math.floor(row['passed'] * 100 / row['workloads'])}%", str(row["best_on"])),
-            duration(row["geomean_ms"]),
+            *(str(row[name]) for name in gaps),
+            f"{row['passed'] * 100 // (row['passed'] + row['failed'])}%",
+            *(str(row["best_on"]), duration(row["geomean_ms"])),
             *(speedup_label(row, over) for over in ("reference", "baseline")),
         ]
         for rank, row in zip(rank_labels(rows), rows, strict=True)
     ]
-    header = ["rank", "solution", "author", "passed", "rate", "best on", "geomean"]
-    return TextTable(title, [*header, "vs reference", "vs baseline"], body, 3)
+    header = ["rank", "solution", "author", "passed", *(name.replace("_", " ") for name in gaps)]
+    header += ["rate", "best on", "geomean", "vs reference", "vs baseline"]
+    return TextTable(title, header, body, 3)
 
 
 def _best(rows: list[Row]) -> TextTable:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fibench.analysis.by_pass import Rows
-from fibench.analysis.results import oldest_first
+from fibench.analysis.counting import oldest_first
 from fibench.catalog.variants import carried, original_name
 from fibench.schema import Definition, Solution
 
@@ -21,11 +21,11 @@ def unversioned(solution: str, solution_hash: str | None) -> str:
 def out_of_date(
     traces: pd.DataFrame, definitions: Mapping[str, Definition], solutions: Mapping[str, Solution]
 ) -> Rows:
-    """The stale traces, and those of a source that is not its solution's current one.
+    """The traces of changed code, and those of a source that is not its solution's current one.
 
     That is the filed source. Where none or several are filed, it is the last one measured.
     """
-    outdated = traces["stale"].to_numpy(bool, copy=True)
+    outdated = (traces["definition_changed"] | traces["solution_changed"]).to_numpy(bool, copy=True)
     if "solution_hash" not in traces:
         return outdated
     is_known = traces["solution_hash"].notna() & traces["definition"].isin(list(definitions))

@@ -6,25 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from fibench.build.cache import cache_root
+from fibench.dataset.index import stamp
 from fibench.dataset.writing import write_file
 from fibench.errors import FibenchError
 from fibench.schema.record import digest
-
-Stamp = tuple[int, int, int, int] | None
 
 # Less than this is read as quickly as a cached digest. Opening a file is like reading 16 KiB.
 _CACHED_FROM_BYTES, _BYTES_PER_OPEN = 1 << 20, 16 << 10
 # File times move in ticks, so a file that was just written can change again under the same stamp.
 _TICK_NS = 20_000_000
-
-
-def stamp(path: Path) -> Stamp:
-    """A file's inode, size and times, which change when it does. None if it is missing."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def cached_digest(key: str, files: Sequence[Path], compute: Callable[[], str]) -> str:

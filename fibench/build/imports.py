@@ -11,7 +11,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from fibench.build.digests import Stamp, cached_digest, stamp
+from fibench.build.digests import cached_digest
+from fibench.dataset.index import Stamp, stamp
 from fibench.schema import Solution
 
 # A trace has the versions of these in `environment.libs`.
@@ -19,15 +20,17 @@ _LIBRARIES = {"torch", "triton", "flashinfer", "tilelang", "fla"}
 _NOT_DIGESTED = sys.stdlib_module_names | _LIBRARIES | {"fibench", "__main__"}
 
 
-def fingerprints(names: Iterable[str]) -> dict[str, str]:
+def fingerprints(names: Iterable[str], *, installed: bool = True) -> dict[str, str]:
     """A digest of each of these top-level modules that can be imported here. None is imported.
 
-    It leaves out the standard library, fibench, and the libraries in `environment.libs`.
+    It leaves out the standard library, fibench, and the libraries in `environment.libs`. Without
+    `installed`, it has only the user's own packages: those on PYTHONPATH, or installed editable.
     """
     found = {}
     for name in sorted(set(names) - _NOT_DIGESTED):
         with suppress(ImportError, ValueError):
-            if "." not in name and (places := _places(find_spec(name))):
+            places = [] if "." in name else _places(find_spec(name))
+            if places and (installed or not all(map(_digest_if_installed, places))):
                 found[name] = _sha256(_digest_of(place).encode() for place in places)
     return found
 
@@ -75,13 +78,17 @@ def _places(spec: ModuleSpec | None) -> list[Path]:
         return []
     if archive := getattr(spec.loader, "archive", None):
         return [Path(archive)]
-    paths = spec.submodule_search_locations or [spec.origin]
+    paths = spec.submodule_search_locations or [spec.origin or ""]
     return [Path(path) for path in paths if path and os.path.exists(path)]
 
 
-def _digest_of(place: Path) -> str:
+def _digest_if_installed(place: Path) -> str | None:
     records = tuple((path, stamp(path)) for path in sorted(place.parent.glob("*.dist-info/RECORD")))
-    if installed := _digest_of_records(place.name, records):
+    return _digest_of_records(place.name, records)
+
+
+def _digest_of(place: Path) -> str:
+    if installed := _digest_if_installed(place):
         return installed
     files = sorted(_files(place, set()))
     return cached_digest("package", files, partial(_digest_of_files, place, files))
@@ -90,7 +97,7 @@ def _digest_of(place: Path) -> str:
 @lru_cache(maxsize=256)
 def _digest_of_records(name: str, records: tuple[tuple[Path, Stamp], ...]) -> str | None:
     """From the hashes that the installer listed. None if no distribution installed `name`."""
-    lines = []
+    lines: list[bytes] = []
     for path, _ in records:
         with suppress(OSError):
             listing = b"\n" + path.read_bytes()

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from fibench.cli.options import Commands, add_command
+from fibench.cli.options import Commands, add_allow_loose, add_command
 from fibench.cli.output import print_problems, say, warn
 from fibench.errors import FibenchError
 
@@ -23,11 +23,12 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--time", metavar="FIELD", help="not for traces (default: kernel_gpu_ms or kernel_ms)"
     )
+    add_allow_loose(parser)
 
 
 def export(arguments: Namespace) -> None:
     """Write results as CSV or Parquet."""
-    from fibench.analysis import export, latest, loading, passes, versions
+    from fibench.analysis import counting, export, loading, passes, versions
     from fibench.analysis.selection import Selection
     from fibench.analysis.sources import TraceSource
     from fibench.analysis.tables import as_csv
@@ -52,10 +53,18 @@ def export(arguments: Namespace) -> None:
             [n for n in traces["solution"][outdated] if export.is_among(n, arguments.solution)]
         )
         traces = traces[~outdated]
-    if is_flat:
-        table = export.flat_traces(
-            latest(traces) if arguments.latest else traces, source.definitions
+        truths = arguments.layout in ("attention-passes", "error-budgets") and passes.has_truth(
+            traces
         )
+        if arguments.layout == "error-budgets":
+            # This table is about the float64 truth, so a failure against it is shown.
+            traces = traces.assign(stricter_tolerance=traces["stricter_tolerance"] & ~truths)
+        counts = counting.tally(traces, allow_loose=arguments.allow_loose, apart=truths)
+        for note in counts.notes:
+            warn(note)
+        traces = counts.counted
+    if is_flat:
+        table = export.flat_traces(traces, source.definitions)
     elif arguments.layout == "mixed-batches":
         table = export.mixed_batches(
             traces, arguments.time, models=arguments.definition, solutions=arguments.solution

@@ -19,6 +19,14 @@ class _AddDataset(argparse.Action):
             namespace.all = True
 
 
+def add_allow_loose(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-loose",
+        action="store_true",
+        help="count passes under a looser tolerance than the definition's",
+    )
+
+
 def add_command(
     commands: Commands, name: str, handler: Handler, *, dataset: bool = True, json: bool = False
 ) -> argparse.ArgumentParser:

@@ -3,7 +3,7 @@
 from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 
-from fibench.cli.options import Commands, add_command
+from fibench.cli.options import Commands, add_allow_loose, add_command
 from fibench.cli.output import print_json, print_problems, warn
 from fibench.cli.results import print_tables
 from fibench.errors import FibenchError
@@ -28,6 +28,7 @@ def add_commands(commands: Commands) -> None:
         metavar="FIELD",
         help="kernel_ms, kernel_gpu_ms, latency_ms or e2e_ms (default: each that was measured)",
     )
+    add_allow_loose(parser)
 
 
 def _axis(text: str) -> tuple[str, int]:
@@ -47,9 +48,9 @@ def predict(arguments: Namespace) -> None:
     if len(axes := dict(arguments.axis)) < len(arguments.axis):
         raise FibenchError("give each axis once")
     source = TraceSource(arguments.dataset)
-    predictor = Predictor(source, hardware=arguments.hardware, time=arguments.time)
-    # A definition that is not found may be in a file that cannot be read.
-    _ = source.definitions
+    predictor = Predictor(
+        source, hardware=arguments.hardware, time=arguments.time, allow_loose=arguments.allow_loose
+    )
     print_problems(source.problems)
     result: Prediction | Accuracy | Step
     if arguments.step:

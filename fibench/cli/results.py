@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fibench.cli.options import Commands, add_command
+from fibench.cli.options import Commands, add_allow_loose, add_command
 from fibench.cli.output import print_json, print_problems, print_table, say, warn
 from fibench.errors import FibenchError
 
@@ -31,6 +31,9 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument(
         "--weighted", action="store_true", help="weight each workload by its traced calls"
+    )
+    parser.add_argument(
+        "--swept", action="store_true", help="rank on swept workloads that only some have run too"
     )
     parser.add_argument(
         "--table",
@@ -84,6 +87,7 @@ def add_commands(commands: Commands) -> None:
 def _add_shared_options(parser: ArgumentParser) -> None:
     parser.add_argument("--hardware", metavar="NAME", help="a part of the name will do: H100")
     parser.add_argument("--time", metavar="FIELD", help=_TIME_HELP)
+    add_allow_loose(parser)
     parser.add_argument("--format", choices=["table", "json", "csv", "markdown"], default="table")
     parser.add_argument(
         "--json",
@@ -118,7 +122,6 @@ def _without_garbage_collection() -> Iterator[None]:
 def report(arguments: Namespace) -> None:
     """Rank solutions and authors."""
     from fibench.analysis import leaderboard, loading, tables
-    from fibench.analysis.by_pass import pass_of
     from fibench.analysis.results import RANKING_COLUMNS
     from fibench.analysis.selection import Selection
     from fibench.analysis.sources import TraceSource
@@ -129,8 +132,7 @@ def report(arguments: Namespace) -> None:
     wanted = Selection.of(
         definition=arguments.definition, solution=arguments.solution, hardware=arguments.hardware
     )
-    columns = [*RANKING_COLUMNS, *(["settings"] if pass_of(arguments.time) == "backward" else [])]
-    traces = loading.read(source, wanted if arguments.html else wanted.of_columns(columns))
+    traces = loading.read(source, wanted if arguments.html else wanted.of_columns(RANKING_COLUMNS))
     calls = source.dataset.calls() if arguments.weighted and source.dataset else None
     print_problems(source.problems)
     if arguments.weighted and not calls:
@@ -138,7 +140,14 @@ def report(arguments: Namespace) -> None:
             f"{source.path} has no calls/ to weight by; `enable_tracing` counts them"
         )
     loading.require_each(traces, wanted, source)
-    ranked = leaderboard.rank(traces, time=arguments.time, baseline=arguments.baseline, calls=calls)
+    ranked = leaderboard.rank(
+        traces,
+        time=arguments.time,
+        baseline=arguments.baseline,
+        calls=calls,
+        allow_loose=arguments.allow_loose,
+        swept=arguments.swept,
+    )
     if arguments.html:
         from fibench.analysis.page import write_page
 
@@ -182,7 +191,7 @@ def _stored(arguments: Namespace) -> "Comparison":
             raise FibenchError(f"--{option} goes with --remeasure")
     problems: list[Problem] = []
     try:
-        where = (arguments.dataset, arguments.hardware, arguments.time)
+        where = (arguments.dataset, arguments.hardware, arguments.time, arguments.allow_loose)
         return compare_stored(arguments.a, arguments.b, *where, problems)
     finally:
         print_problems(problems)

@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from fibench.cli.evaluate import add_evaluator_options, given_settings
-from fibench.cli.options import Commands, add_command
+from fibench.cli.options import Commands, add_allow_loose, add_command
 from fibench.cli.output import log, say
 from fibench.errors import FibenchError, needing_extra
 from fibench.serve import TOKEN_VARIABLE, checked_token
@@ -27,6 +27,7 @@ def add_commands(commands: Commands) -> None:
         action="store_true",
         help="serve even without Landlock, where a solution can read the token and alter results",
     )
+    add_allow_loose(parser)
     add_evaluator_options(parser, "all")
 
 
@@ -74,7 +75,7 @@ def serve(arguments: Namespace) -> None:
 
         server.serve(
             evaluator,
-            Rules(settings, config, arguments.save_results),
+            Rules(settings, config, arguments.save_results, arguments.allow_loose),
             host=arguments.host,
             port=arguments.port,
             token=token,

@@ -10,6 +10,7 @@ from fibench.cli.output import figure, print_table, say
 from fibench.dataset.problems import cause_of
 from fibench.evaluation.evaluator import Results
 from fibench.evaluation.protocol import Skip
+from fibench.failures import BROKEN_RULES
 from fibench.schema import Evaluation, Performance, Trace
 
 _TIMES = ("kernel_ms", "kernel_gpu_ms", "latency_ms", "e2e_ms", "speedup_factor")
@@ -85,9 +86,13 @@ def _means(traces: list[Trace], columns: list[str]) -> list[str]:
     ]
 
 
-def _rank(traces: list[Trace]) -> tuple[int, float]:
+def _rank(traces: list[Trace]) -> tuple[bool, int, float]:
     time = _mean(traces, "kernel_gpu_ms") or _mean(traces, "kernel_ms") or 0
-    return -len(_performances(traces)), time
+    return _broke_a_rule(traces), -len(_performances(traces)), time
+
+
+def _broke_a_rule(traces: list[Trace]) -> bool:
+    return any(_evaluation(trace).reason in BROKEN_RULES for trace in traces)
 
 
 def _print_failures(solution: str, traces: list[Trace]) -> None:
@@ -112,7 +117,10 @@ def _print_failures(solution: str, traces: list[Trace]) -> None:
 
 def _print_notes(solution: str, traces: list[Trace]) -> None:
     notes = Counter(warning for trace in traces for warning in _evaluation(trace).warnings or ())
+    broke_a_rule = _broke_a_rule(traces)
     for performance in _performances(traces):
+        if broke_a_rule:
+            notes["these passes do not count, as it broke a rule on another workload"] += 1
         status = performance.kernel_ms_status or ""
         if status.startswith("fallback_eager"):
             notes[f"it is not captured in a CUDA graph, so kernel_ms is eager ({status})"] += 1

@@ -21,9 +21,10 @@ from fibench.evaluation.fleet.station import (
     device_names,
     local_stations,
 )
-from fibench.evaluation.plan import SolutionLike, WorkloadLike, already_evaluated, plan
+from fibench.evaluation.plan import SolutionLike, WorkloadLike, plan
 from fibench.evaluation.processes import ForkServer
 from fibench.evaluation.protocol import Job, Skip
+from fibench.evaluation.resume import already_evaluated
 from fibench.schema import Definition, Environment, Settings, Status, Trace
 
 DatasetLike = str | os.PathLike[str] | Dataset
@@ -150,7 +151,14 @@ class Evaluator:
         self._roster.start(with_triton=uses_triton)
         environment = self._roster.environment()
         if resume:
-            results += already_evaluated(self.dataset, job, environment, same_seed=seed is not None)
+            results += already_evaluated(
+                self.dataset,
+                definition,
+                job,
+                environment,
+                same_seed=seed is not None,
+                on_notice=self._on_notice,
+            )
             self._tell_problems()
             results.resumed = len(results)
             job.done = {(str(trace.solution), trace.workload.uuid) for trace in results}

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from fibench.catalog import with_family_rules
 from fibench.dataset import Dataset
+from fibench.dataset.index import Stamp, stamp
 from fibench.dataset.packing import load_solution
 from fibench.dataset.workload_check import broken_constraints, workload_faults, workload_hash
 from fibench.errors import FibenchError, did_you_mean
 from fibench.evaluation.config import check_config, config_layers
 from fibench.evaluation.protocol import Job, Skip
-from fibench.schema import BlobInput, Definition, Environment, Settings, Solution, Trace, Workload
+from fibench.schema import BlobInput, Definition, Settings, Solution, Workload
 
 SolutionLike = str | os.PathLike[str] | Solution
 WorkloadLike = str | Workload
-Stamp = tuple[int, int, int, int] | None
 
 _MOST_EXAMINED = 10_000
 _examined: dict[object, tuple[str | None, str]] = {}
@@ -73,15 +73,6 @@ def blob_stamps(workload: Workload, root: Path) -> tuple[tuple[str, Stamp], ...]
     return tuple((path, stamp(root / path)) for path in sorted(paths))
 
 
-def stamp(path: Path) -> Stamp:
-    """It changes when the file does."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def find_solution(dataset: Dataset, given: SolutionLike, definition: str | None) -> Solution:
     """A record, a path, or the name of a filed solution."""
     if isinstance(given, Solution):
@@ -105,28 +96,6 @@ def find_solution(dataset: Dataset, given: SolutionLike, definition: str | None)
             f"Write ./{given} for the folder, or `fibench submit --force {given}` first"
         )
     return filed
-
-
-def already_evaluated(
-    dataset: Dataset, job: Job, environment: Environment, *, same_seed: bool
-) -> list[Trace]:
-    """The latest results whose hardware, libraries, hashes and settings are all the job's."""
-    hashes = {solution.name: solution.hash for solution in job.solutions}
-    settings, latest = job.recorded_settings(), {}
-    for trace in dataset.traces(job.definition.name):
-        assert trace.evaluation
-        origin = trace.evaluation.provenance
-        if (
-            origin
-            and trace.evaluation.environment == environment
-            and origin.definition_hash == job.definition_hash
-            and origin.solution_hash == hashes.get(str(trace.solution))
-            and origin.workload_hash == job.workload_hashes.get(trace.workload.uuid)
-            and origin.settings == settings
-            and (origin.seed == job.seed or not same_seed)
-        ):
-            latest[trace.solution, trace.workload.uuid] = trace
-    return list(latest.values())
 
 
 def _solutions(

@@ -74,6 +74,7 @@ def choose(
     absent = "has no passing backward pass" if needs_gradients else "has no result that counts"
     objections = {
         name: unusable.get(name)
+        or evidence.offences.get(name)
         or (region.objection(point, evidence.names, config.on_miss_policy) if region else absent)
         for name in evidence.solutions
         for region in [verdicts.regions.get(name)]

@@ -17,6 +17,8 @@ class ApplyConfig(BaseModel):
     """A solution that is ahead of the original function by no more than this has tied."""
     trust_versions: bool = False
     """A tensor whose version counter has not moved is taken to be unchanged, unread."""
+    allow_loose: bool = False
+    """A pass under a looser tolerance than the definition's counts too."""
     max_atol: float | None = Field(default=None, gt=0)
     max_rtol: float | None = Field(default=None, gt=0)
     aot_ratio: float = Field(default=0, ge=0, le=1)

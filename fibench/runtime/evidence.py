@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fibench.catalog.state import DatasetState
 from fibench.dataset import Dataset
+from fibench.dataset.current import Cause, Counted, is_backward, moment_of, tally
+from fibench.failures import BROKEN_RULES, WRONG_OUTPUTS
 from fibench.runtime.config import ApplyConfig
 from fibench.schema import Definition, Evaluation, Performance, ScalarInput, Trace, Workload
 
@@ -46,7 +48,9 @@ class Region:
     A kernel that has met only multiples of its tile has not been tested on a partial one.
     """
 
-    def __init__(self, results: Sequence[Result]) -> None:
+    def __init__(self, results: Sequence[Result], wrong: Sequence[Point] = ()) -> None:
+        """`wrong` has the points of removed workloads at which the solution's output was wrong."""
+        self._wrong = wrong
         self._passes = [result.point for result in results if result.performance]
         self._failures = [result.point for result in results if not result.performance]
         self._sizes = [set(sizes) for sizes in zip(*(p.axes for p in self._passes), strict=True)]
@@ -59,6 +63,8 @@ class Region:
             return "failed at this shape"
         if any(map(point.is_same, self._passes)):
             return None
+        if any(map(point.is_same, self._wrong)):
+            return "failed at this shape"
         if not self._passes:
             return "has passed nothing"
         if policy == "fallback_only":
@@ -92,8 +98,10 @@ class Region:
 class Verdicts:
     """The results that count for one pass, forward or backward."""
 
-    def __init__(self, results: Mapping[str, Sequence[Result]]) -> None:
-        self.regions = {name: Region(own) for name, own in results.items()}
+    def __init__(
+        self, results: Mapping[str, Sequence[Result]], wrong: Mapping[str, list[Point]]
+    ) -> None:
+        self.regions = {name: Region(own, wrong.get(name, ())) for name, own in results.items()}
         self.passes: dict[Point, dict[str, list[Result]]] = {}
         for name, own in results.items():
             for result in own:
@@ -111,49 +119,52 @@ class Evidence:
         """How many traces do not count, by the cause."""
         self._scalars = [name for name, spec in definition.inputs.items() if spec.shape is None]
         self.names = [*definition.var_axes, *self._scalars]
-        forward, backward = self._latest(dataset)
-        self.forward = Verdicts(_by_solution(forward))
+        self.offences: dict[str, str] = {}
+        """Why a solution that broke a rule may not run."""
+        state = DatasetState([definition], self.solutions.values(), runs_here=True)
+        state.read_workloads(dataset, definition.name)
+        counts = tally(self._usable(dataset), state, allow_loose=config.allow_loose)
+        self.ignored.update(cause for _, cause in counts.left_out)
+        wrong = defaultdict(list)
+        for trace, cause in counts.left_out:
+            if cause is Cause.WORKLOAD_CHANGED and _is_wrong(trace, state):
+                wrong[str(trace.solution)].append(self._point(trace.workload))
+        forward, backward = self._by_pass(counts.counted)
+        self.forward = Verdicts(_by_solution(forward), wrong)
         # A forward pass that has failed since takes the gradients' verdict with it.
         failed = {pair: result for pair, result in forward.items() if not result.performance}
-        self.backward = Verdicts(_by_solution(backward | failed))
+        self.backward = Verdicts(_by_solution(backward | failed), wrong)
 
-    def _latest(self, dataset: Dataset) -> list[dict[tuple[str, str], Result]]:
-        found = []
-        for trace in dataset.traces(self.definition.name):
-            assert trace.evaluation
-            if cause := self._why_ignored(trace, trace.evaluation):
-                self.ignored[cause] += 1
-            else:
-                found.append((_moment(trace.evaluation.timestamp), trace, trace.evaluation))
-        found.sort(key=lambda entry: entry[0])
-        # A workload that was edited keeps its uuid, but is another piece of work.
-        current = {t.workload.uuid: e.provenance.workload_hash for _, t, e in found if e.provenance}
+    def _by_pass(self, counted: Sequence[Counted]) -> list[dict[tuple[str, str], Result]]:
         forward, backward = {}, {}
-        for moment, trace, evaluation in found:
-            workload, origin = trace.workload, evaluation.provenance
-            if origin and origin.workload_hash == current[workload.uuid]:
-                pair, point = (str(trace.solution), workload.uuid), self._point(workload)
-                times = evaluation.performance or evaluation.forward
-                times = times if self._is_close_enough(evaluation) else None
-                forward[pair] = Result(point, workload, times, moment)
-                if origin.settings.get("backward"):
-                    gradient_times = times.backward if times and evaluation.performance else None
-                    backward[pair] = Result(point, workload, gradient_times, moment)
+        for trace, evaluation, cancelled_by in counted:
+            name, workload = str(trace.solution), trace.workload
+            failure = (cancelled_by or trace).evaluation
+            if failure and failure.reason in BROKEN_RULES:
+                self.offences[name] = f"broke a rule ({failure.reason})"
+            is_good = not cancelled_by and self._is_close_enough(evaluation)
+            times = (evaluation.performance or evaluation.forward) if is_good else None
+            result = Result(self._point(workload), workload, times, moment_of(evaluation.timestamp))
+            forward[name, workload.uuid] = result
+            if is_backward(evaluation):
+                gradient_times = times.backward if times and evaluation.performance else None
+                backward[name, workload.uuid] = result._replace(performance=gradient_times)
         return [forward, backward]
 
-    def _why_ignored(self, trace: Trace, evaluation: Evaluation) -> str | None:
-        origin, solution = evaluation.provenance, self.solutions.get(str(trace.solution))
-        if evaluation.environment.hardware != self.hardware:
-            return f"from {evaluation.environment.hardware}"
-        if not origin:
-            return "without hashes"
-        if not solution:
-            return "of a solution that is not filed"
-        if (origin.definition_hash, origin.solution_hash) != (self.definition.hash, solution.hash):
-            return "from before the solution or definition changed"
-        if not trace.workload.axes.keys() >= set(self.definition.var_axes):
-            return "with an axis missing"
-        return None
+    def _usable(self, dataset: Dataset) -> Iterator[Trace]:
+        """The traces that can be tied to a filed solution on this hardware."""
+        for trace in dataset.traces(self.definition.name):
+            assert trace.evaluation
+            if trace.evaluation.environment.hardware != self.hardware:
+                self.ignored[f"from {trace.evaluation.environment.hardware}"] += 1
+            elif not trace.evaluation.provenance:
+                self.ignored["without hashes"] += 1
+            elif trace.solution not in self.solutions:
+                self.ignored["of a solution that is not filed"] += 1
+            elif not trace.workload.axes.keys() >= set(self.definition.var_axes):
+                self.ignored["with an axis missing"] += 1
+            else:
+                yield trace
 
     def _is_close_enough(self, evaluation: Evaluation) -> bool:
         errors, config = evaluation.correctness, self.config
@@ -173,6 +184,15 @@ class Evidence:
         )
 
 
+def _is_wrong(trace: Trace, state: DatasetState) -> bool:
+    """Whether its forward pass gave an output that the definition's tolerance refuses."""
+    evaluation = trace.evaluation
+    assert evaluation
+    assert evaluation.provenance
+    _, is_stricter = state.strictness(trace.definition, evaluation.provenance.settings)
+    return evaluation.status in WRONG_OUTPUTS and not (evaluation.forward or is_stricter)
+
+
 def _drawn(kind: str) -> str:
     """A scalar from a blob has one value, which is not known here, so it matches none."""
     return kind if kind == "safetensors" else ANY
@@ -190,11 +210,3 @@ def _is_same(first: Any, second: Any) -> bool:
         # Workloads often hold a scale after it was rounded to float32.
         return math.isclose(first, second, rel_tol=1e-6)
     return first == second or ANY in (first, second)
-
-
-def _moment(timestamp: str) -> float:
-    try:
-        moment = datetime.fromisoformat(timestamp)
-    except ValueError:
-        return -math.inf
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

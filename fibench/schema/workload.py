@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 
 from fibench.schema.record import LAYOUT_2025, Name, Record, RelativePath, SpeltNonFinite
 
+SWEEP_SUFFIX = ".sweep.jsonl"
+"""Ends the name of the file in which a sweep files its workloads."""
 SWEEP_KEY = "sweep"
 """The extra key of a generated workload, which says what a sweep made it from."""
 

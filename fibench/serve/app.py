@@ -149,7 +149,10 @@ def _add_task_routes(app: FastAPI, service: Service) -> None:
 
 
 def _add_dataset_routes(app: FastAPI, service: Service) -> None:
-    shelf, board = service.shelf, Board(service.evaluator.dataset)
+    shelf, board = (
+        service.shelf,
+        Board(service.evaluator.dataset, allow_loose=service.rules.allow_loose),
+    )
 
     @app.get("/definitions")
     def definitions() -> list[bodies.DefinitionInfo]:

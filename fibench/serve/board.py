@@ -1,25 +1,32 @@
-"""The leaderboard page, made again only when the traces have changed."""
+"""The leaderboard page, made again only when something that it depends on has changed."""
 
 import asyncio
 import math
+import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import fibench
+from fibench.build.imports import fingerprints
 from fibench.dataset import Dataset
-from fibench.dataset.dataset import STATE_FOLDER
+from fibench.dataset.dataset import FOLDERS, STATE_FOLDER
+from fibench.dataset.index import stamp
 from fibench.serve.bodies import Refusal
 from fibench.serve.shelf import folder_stamps
 
 _EMPTY = b"<!doctype html><title>fibench</title><p>There are no results yet."
+_IMPORTS, _KEY = re.compile(rb'"imports": ?\{([^}]*)'), re.compile(rb'"([^"]+)":')
 
 
 class Board:
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset, self._lock = dataset, asyncio.Lock()
+    def __init__(self, dataset: Dataset, *, allow_loose: bool = False) -> None:
+        self._dataset, self._allow_loose, self._lock = dataset, allow_loose, asyncio.Lock()
         self._stamps: object = None
+        self._packages: set[str] = set()
+        self._digests: dict[str, str] = {}
         self._page, self._current_at = b"", -math.inf
 
     async def page(self) -> bytes:
@@ -32,18 +39,33 @@ class Board:
 
     def _refresh(self) -> None:
         now = time.monotonic()
-        stamps = folder_stamps(self._dataset, "traces", "solutions", "definitions")
+        dataset = self._dataset
+        blobs = [(path, stamp(path)) for path in sorted((dataset.root / "blob").rglob("*"))]
+        stamps = (folder_stamps(dataset, *FOLDERS), blobs)
         if stamps != self._stamps:
-            self._page = self._render() if self._dataset.files("traces") else _EMPTY
-        self._stamps, self._current_at = stamps, now
+            self._packages = _imported_packages(dataset)
+        digests = fingerprints(self._packages, installed=False)
+        if (stamps, digests) != (self._stamps, self._digests):
+            self._page = self._render() if dataset.files("traces") else _EMPTY
+        self._stamps, self._digests, self._current_at = stamps, digests, now
 
     def _render(self) -> bytes:
         """In a process of its own, since ranking would hold this one's interpreter for seconds."""
         root = self._dataset.root.absolute()
         path = root / STATE_FOLDER / "leaderboard.html"
         command = [sys.executable, "-m", "fibench", "report", "--dataset", root, "--html", path]
+        command += ["--allow-loose"] * self._allow_loose
         home = Path(fibench.__file__).parents[1]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=home)
         if done.returncode:
             raise Refusal(500, done.stderr.strip().rpartition("\n")[2])
         return path.read_bytes()
+
+
+def _imported_packages(dataset: Dataset) -> set[str]:
+    """The names in every trace's `imports`. Parsing the lines would take a hundred times longer."""
+    found = set()
+    for path in dataset.files("traces"):
+        with suppress(OSError), path.open("rb") as file:
+            found |= {digests for line in file for digests in _IMPORTS.findall(line)}
+    return {name.decode(errors="replace") for name in _KEY.findall(b"".join(found))}

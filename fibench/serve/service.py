@@ -32,7 +32,7 @@ class Service:
     ) -> None:
         self.evaluator, self.ledger = evaluator, ledger
         self.shelf = Shelf(evaluator.dataset.root, on_notice)
-        self._rules, self._on_notice = rules, on_notice
+        self.rules, self._on_notice = rules, on_notice
         self._closing = threading.Event()
         self._lanes: list[threading.Thread] = []
         self._busy_lanes = self._healthy_devices = 0
@@ -61,7 +61,7 @@ class Service:
             submission = submission.model_copy(update={"solution": solution})
             readable_json(solution)
             stored = submission.to_json()
-            terms = self._rules.terms(submission, self.shelf)
+            terms = self.rules.terms(submission, self.shelf)
         except (FibenchError, ValueError, TypeError) as error:
             raise Refusal(400, str(error)) from None
         uuids = [workload.uuid for workload in terms.workloads]
@@ -78,7 +78,7 @@ class Service:
         return Receipt(
             task_id=ticket.id,
             normalized_solution_name=solution.name,
-            will_be_saved=self._rules.saves(submission),
+            will_be_saved=self.rules.saves(submission),
         )
 
     def _supervise(self) -> None:
@@ -107,7 +107,7 @@ class Service:
         while tasks := self._next_tasks():
             try:
                 Sitting(self.ledger, tasks, self.is_closing).run(
-                    self.evaluator, self.shelf, self._rules
+                    self.evaluator, self.shelf, self.rules
                 )
             except (sqlite3.Error, NoDevice) as error:
                 if not self._closing.wait(_ROUND_S):

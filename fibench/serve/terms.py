@@ -31,6 +31,8 @@ class Rules:
     settings: Settings
     config: Path | None = None
     save: bool = True
+    allow_loose: bool = False
+    """The leaderboard counts passes under a looser tolerance than the definition's."""
 
     def saves(self, submission: Submission) -> bool:
         is_plain = submission.seed is None and submission.settings.keys() <= _HARMLESS

@@ -7,9 +7,8 @@ from pathlib import Path
 from fibench.dataset import Dataset
 from fibench.dataset.writing import write_file, write_new
 from fibench.schema import BlobInput, Workload
+from fibench.schema.workload import SWEEP_SUFFIX
 from fibench.sweep.target import Variant
-
-SUFFIX = ".sweep.jsonl"
 
 
 class Saver:
@@ -38,7 +37,7 @@ class Saver:
             write_new(dataset.solution_path(definition, solution), solution.to_json(indent=True))
             self._solutions.add(solution.name)
         if workload.uuid not in self._workloads and not self._only_in_traces:
-            dataset.append_workloads(definition, [workload], SUFFIX)
+            dataset.append_workloads(definition, [workload], SWEEP_SUFFIX)
             self._workloads.add(workload.uuid)
 
 

@@ -18,9 +18,8 @@ from fibench.errors import FibenchError
 from fibench.schema import DTYPES, BlobInput, Definition, Record, Workload
 from fibench.schema.batch_spec import MAX_SEQUENCES, MAX_VALUE
 from fibench.schema.definition import bytes_of
-from fibench.schema.workload import SWEEP_KEY
+from fibench.schema.workload import SWEEP_KEY, SWEEP_SUFFIX
 from fibench.sweep.sampling import Point
-from fibench.sweep.saving import SUFFIX
 from fibench.sweep.target import SweepTarget, Variant
 
 MAX_TABLE_ENTRIES = 1 << 22
@@ -179,7 +178,9 @@ def _own_workloads(target: SweepTarget) -> list[Workload]:
         return own or filed[:1]
     # A sweep saves a case of the family without a label, so only its file tells.
     lines = dataset.filed_traces("workloads", name)
-    kept = {line.record.workload.uuid for line in lines if not line.path.name.endswith(SUFFIX)}
+    kept = {
+        line.record.workload.uuid for line in lines if not line.path.name.endswith(SWEEP_SUFFIX)
+    }
     own = [workload for workload in own if workload.uuid in kept]
     # The family's own cases are made anew for each variant, as their sizes may follow a constant.
     cases = target.family.cases(target.constants)

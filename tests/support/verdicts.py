@@ -5,6 +5,7 @@ from itertools import count
 import torch
 
 from fibench import Trace, Workload
+from fibench.dataset.workload_check import workload_hash
 from fibench.dataset.writing import write_file
 from fibench.timing.device import hardware_name
 from tests.support.toys import solve, write_dataset
@@ -31,7 +32,7 @@ def record(dataset, definition, solution, case, ms, device="cpu", *, backward=Fa
             "fibench": "0",
             "definition_hash": definition.hash,
             "solution_hash": solution.hash,
-            "workload_hash": case.uuid,
+            "workload_hash": workload_hash(case, dataset.root),
             "seed": 0,
             "settings": {"backward": backward},
             "confined": True,

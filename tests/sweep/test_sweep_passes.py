@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 
 import pandas as pd
 import pytest
@@ -44,6 +45,9 @@ def folder(tmp_path):
 
 @pytest.fixture
 def export(cli, folder):
+    # The cases are only in the traces, which would not count beside other, filed workloads.
+    shutil.rmtree(folder / "workloads")
+
     def run(traces, *arguments):
         dataset = Dataset(folder)
         path = dataset.traces_path(dataset.definition(NAME), "me")

@@ -184,6 +184,7 @@ function boardView(board) {
     [
       rankColumn, solution, textColumn("Author", "author"),
       shareColumn("Passed", "passed", "failed", "workloads"),
+      ...(board.solutions.some((row) => row.not_run) ? [figureColumn("Failed", "failed"), figureColumn("Not run", "not_run")] : []),
       figureColumn("Best on", "best_on", null, { highIsGood: true, help: "Workloads won or tied" }),
       figureColumn("Geomean", "geomean_ms", "geomean_label"),
       ...speedupColumns,

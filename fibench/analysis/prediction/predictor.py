@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from fibench.analysis import loading
+from fibench.analysis.counting import latest
 from fibench.analysis.data_sheets import peaks_of
 from fibench.analysis.prediction.estimates import Accuracy, Prediction, Step
 from fibench.analysis.prediction.limits import least_ms
 from fibench.analysis.prediction.query import Kernels, calls_of, complete_axes
 from fibench.analysis.prediction.training import TIMES, WARM_TIMES, Shape, Training, gather
 from fibench.analysis.prediction.work import least_work
-from fibench.analysis.results import RANKING_COLUMNS, latest
+from fibench.analysis.results import RANKING_COLUMNS
 from fibench.analysis.selection import Selection
 from fibench.analysis.sources import Location, TraceSource, warn_of
 from fibench.errors import FibenchError
@@ -28,7 +29,8 @@ class _Kernel(NamedTuple):
 class Predictor:
     """Reads the traces once, and fits each kernel when it is first asked about.
 
-    For `hardware` a part of the name will do. With a `time`, only that one is fitted.
+    For `hardware` a part of the name will do. With a `time`, only that one is fitted. With
+    `allow_loose`, a pass under a looser tolerance than the definition's is learnt from too.
     """
 
     def __init__(
@@ -37,12 +39,13 @@ class Predictor:
         *,
         hardware: str | None = None,
         time: str | None = None,
+        allow_loose: bool = False,
     ) -> None:
         if time not in (None, *TIMES):
             raise FibenchError(f"there is no time {time!r}; use one of {', '.join(TIMES)}")
         source = dataset if isinstance(dataset, TraceSource) else TraceSource(dataset)
         wanted = Selection.of().of_columns([*RANKING_COLUMNS, "flops", "bytes"])
-        traces = latest(loading.read(source, wanted), "forward")
+        traces = latest(loading.read(source, wanted), "forward", allow_loose=allow_loose)
         # Whoever opened the source reports its problems.
         if source is not dataset:
             warn_of(source.problems)
@@ -137,9 +140,12 @@ def predict(
     dataset: Location = ".",
     hardware: str | None = None,
     time: str | None = None,
+    allow_loose: bool = False,
 ) -> Prediction:
     """Estimate a kernel's times at one shape. For many shapes, keep a `Predictor`."""
-    return Predictor(dataset, hardware=hardware, time=time).predict(definition, solution, axes)
+    return Predictor(dataset, hardware=hardware, time=time, allow_loose=allow_loose).predict(
+        definition, solution, axes
+    )
 
 
 def predict_step(
@@ -148,6 +154,7 @@ def predict_step(
     dataset: Location = ".",
     hardware: str | None = None,
     time: str | None = None,
+    allow_loose: bool = False,
 ) -> Step:
     """Sum a list of kernels, each with a `definition`, a `solution`, `axes` and a `count`."""
-    return Predictor(dataset, hardware=hardware, time=time).step(kernels)
+    return Predictor(dataset, hardware=hardware, time=time, allow_loose=allow_loose).step(kernels)

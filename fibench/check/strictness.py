@@ -1,0 +1,56 @@
+"""Whether one tolerance is looser or stricter than another."""
+
+from fibench.check.rule import FixedRule, Rule, ScaledRule, TruthRule, rule_for
+from fibench.schema import Definition, TensorSpec, Tolerance
+
+
+def strictness(
+    definition: Definition | None, used: Tolerance, standard: Tolerance
+) -> tuple[bool, bool]:
+    """Whether `used` may pass what `standard` fails, and whether it may fail what that passes.
+
+    Both can be true. A definition that is not known is taken to be in float32.
+    """
+    if used == standard:
+        return False, False
+    definition = definition or Definition(
+        name="unknown",
+        op_type="unknown",
+        axes={},
+        inputs={},
+        outputs={"y": TensorSpec(shape=[], dtype="float32")},
+        reference="def run(): pass",
+    )
+    pairs = [
+        (rule_for(definition, name, used, 1), rule_for(definition, name, standard, 1))
+        for name in definition.results
+    ]
+    return (
+        not all(_is_within(own, other) for own, other in pairs),
+        not all(_is_within(other, own) for own, other in pairs),
+    )
+
+
+def _is_within(rule: Rule | TruthRule, other: Rule | TruthRule) -> bool:
+    """Whether an output that passes `rule` passes `other` too.
+
+    Fixed limits do not follow an output's size, so against the other kinds it is taken to be 1.
+    """
+    match rule, other:
+        case ScaledRule(), ScaledRule():
+            limits = ("of_spread", "of_value", "l2")
+            return all(getattr(rule, name) <= getattr(other, name) for name in limits)
+        case FixedRule(), FixedRule():
+            has_ratio = rule.required_matched_ratio >= other.required_matched_ratio
+            return has_ratio and rule.rtol <= other.rtol and rule.atol <= other.atol
+        case FixedRule(), ScaledRule():
+            is_tight = rule.rtol <= other.l2 and rule.atol <= other.l2 / 10
+            return is_tight and rule.required_matched_ratio == 1
+        case ScaledRule(), FixedRule():
+            return other.rtol >= 3 * rule.of_value and other.atol >= rule.of_spread
+        case FixedRule(), TruthRule():
+            return _is_within(rule, FixedRule(other.floor, other.floor, 1))
+        case TruthRule(), FixedRule():
+            return other.atol >= rule.floor
+    # The reference's own error is the tightest limit that an honest kernel can be held to.
+    return isinstance(rule, TruthRule)

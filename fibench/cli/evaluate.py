@@ -197,7 +197,7 @@ def doctor(arguments: Namespace) -> int:
 
 def _targets(dataset: "Dataset", arguments: Namespace) -> dict[str, Any]:
     """The solutions to evaluate for each definition, or None for all of them."""
-    from fibench.evaluation.plan import find_solution
+    from fibench.dataset.query import find_solution
 
     names = arguments.definition or []
     if arguments.solution and len(names) == 1:

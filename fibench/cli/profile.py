@@ -140,7 +140,7 @@ def export_profiles(arguments: Namespace) -> None:
 
 def _subject(arguments: Namespace) -> dict[str, Any]:
     from fibench.dataset import Dataset
-    from fibench.evaluation.plan import find_solution
+    from fibench.dataset.query import find_solution
 
     if not arguments.definition and not arguments.solution:
         raise FibenchError("name a --definition or a --solution; see `fibench list`")

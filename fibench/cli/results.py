@@ -199,8 +199,8 @@ def _stored(arguments: Namespace) -> "Comparison":
 
 def _remeasured(arguments: Namespace) -> "Comparison":
     from fibench.analysis.comparison import ROUNDS, remeasure
+    from fibench.dataset.query import find_solution
     from fibench.evaluation.evaluator import Evaluator
-    from fibench.evaluation.plan import find_solution
 
     if arguments.hardware or not arguments.b:
         raise FibenchError("--remeasure takes two solutions, and --device in place of --hardware")

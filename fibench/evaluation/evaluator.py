@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from fibench.dataset import Dataset
 from fibench.dataset.dataset import PRIVATE
+from fibench.dataset.query import SolutionLike, WorkloadLike
 from fibench.errors import needing_extra
 from fibench.evaluation.config import settings_from
 from fibench.evaluation.fleet import dispatch
@@ -21,7 +22,7 @@ from fibench.evaluation.fleet.station import (
     device_names,
     local_stations,
 )
-from fibench.evaluation.plan import SolutionLike, WorkloadLike, plan
+from fibench.evaluation.plan import plan
 from fibench.evaluation.processes import ForkServer
 from fibench.evaluation.protocol import Job, Skip
 from fibench.evaluation.resume import already_evaluated

@@ -7,10 +7,11 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 
 from fibench.dataset import Dataset
+from fibench.dataset.query import SolutionLike, WorkloadLike
 from fibench.errors import FibenchError
 from fibench.evaluation.config import settings_from
 from fibench.evaluation.confinement import confinement_gap
-from fibench.evaluation.plan import SolutionLike, WorkloadLike, plan
+from fibench.evaluation.plan import plan
 from fibench.evaluation.protocol import Job
 from fibench.profiling.session import Setback
 from fibench.schema import Definition, Workload

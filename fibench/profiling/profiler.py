@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fibench.dataset.query import SolutionLike, WorkloadLike
 from fibench.dataset.writing import append_lines, file_name
 from fibench.errors import FibenchError
 from fibench.evaluation.channel import Message
-from fibench.evaluation.plan import SolutionLike, WorkloadLike
 from fibench.evaluation.protocol import Job
 from fibench.profiling import nsight
 from fibench.profiling.jobs import Request

@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fibench.dataset.query import SolutionLike, WorkloadLike
 from fibench.errors import FibenchError, did_you_mean
-from fibench.evaluation.plan import SolutionLike, WorkloadLike
 from fibench.evaluation.protocol import Job
 from fibench.profiling.findings import Finding, read_report
 from fibench.profiling.jobs import Request

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fibench.dataset.query import select_workloads
 from fibench.errors import FibenchError
 from fibench.evaluation.config import settings_from
-from fibench.evaluation.plan import effective_settings, select_workloads
+from fibench.evaluation.plan import effective_settings
 from fibench.schema import Definition, Settings, Workload
 from fibench.schema.solution import BASELINE_AUTHOR
 from fibench.serve.bodies import Submission

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from random import Random
 from typing import Any
 
+from fibench.dataset.query import SolutionLike
 from fibench.errors import FibenchError
 from fibench.evaluation.evaluator import Evaluator
-from fibench.evaluation.plan import SolutionLike
 from fibench.schema import Definition
 from fibench.sweep.grid import CasesLike, Grid
 from fibench.sweep.results import Counterexample, Outcome, Sweep, group_by

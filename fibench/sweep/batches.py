@@ -7,9 +7,9 @@ from typing import Any
 
 from fibench.catalog.attention.batches import batch_axes, batch_case
 from fibench.catalog.kv_append.family import KV_APPEND, append_case
+from fibench.dataset.query import SolutionLike
 from fibench.errors import FibenchError
 from fibench.evaluation.evaluator import Evaluator
-from fibench.evaluation.plan import SolutionLike
 from fibench.schema import Definition
 from fibench.schema.batch_spec import BatchSpec
 from fibench.schema.definition import dtype_of

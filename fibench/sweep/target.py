@@ -9,8 +9,9 @@ from fibench.catalog.families import resolve
 from fibench.catalog.family import Constants
 from fibench.catalog.records import make_definition, make_solutions
 from fibench.dataset import Dataset
+from fibench.dataset.query import SolutionLike
 from fibench.errors import FibenchError
-from fibench.evaluation.plan import SolutionLike, plan
+from fibench.evaluation.plan import plan
 from fibench.schema import Definition, Settings, Solution
 from fibench.schema.definition import dtype_of
 

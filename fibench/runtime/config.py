@@ -71,7 +71,9 @@ class Registry(BaseModel, Generic[Config]):
         return self
 
     @classmethod
-    def of(cls, given: "Config | Mapping[str, Config] | Registry[Config]") -> Self:
+    def of(cls, given: "Config | Mapping[str, Config] | Registry[Config] | None") -> Self:
+        if given is None:
+            return cls.model_validate({"default": {}})
         if isinstance(given, Registry):
             return cls(default=given.default, per_definition=given.per_definition)
         return cls(per_definition=dict(given)) if isinstance(given, Mapping) else cls(default=given)

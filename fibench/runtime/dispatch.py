@@ -1,4 +1,4 @@
-"""The hot path. Each shape of call is resolved once, and afterwards only recognised."""
+"""The hot path: resolves each shape of call once, and afterwards only recognises it."""
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -10,32 +10,36 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from fibench.inputs.tensors import is_plain
-from fibench.runtime.applier import Applier
-from fibench.runtime.calls import DECLINED, Mismatch, is_capturing, match, warn_once
-from fibench.runtime.choosing import Explanation
-from fibench.runtime.launching import Launch
-from fibench.runtime.shelf import Wanted
-from fibench.runtime.switch import active, lock, on_change
-from fibench.runtime.tracer import Tracer
+from fibench.runtime.apply.applier import Applier
+from fibench.runtime.apply.launcher import Launcher
+from fibench.runtime.apply.selection import Explanation
+from fibench.runtime.definitions import BoundCall, DefinitionQuery
+from fibench.runtime.host import is_capturing, warn_once
+from fibench.runtime.session import Session, lock, on_change
+from fibench.runtime.signature import DECLINED, Arguments, Mismatch, match
+from fibench.runtime.tracing.tracer import Tracer
 
 _MAX_SHAPES = 4096
 _MAX_LAYOUTS = 16
-
-Arguments = tuple[Any, ...]
 
 
 class Binding(NamedTuple):
     """How a function's arguments and result correspond to a definition's."""
 
-    target: str | Wanted
+    target: str | DefinitionQuery
     inputs: Callable[..., Arguments] | None = None
     finish: Callable[..., Any] | None = None
     """With `inputs` only. Takes the solution's result, and then the function's arguments."""
     owns_structure: bool = False
-    """The adapter made the structure tensors, so nothing changes them unseen."""
+
+    def bind(self, session: Session, args: Arguments) -> BoundCall:
+        entry, values = session.index.find(self.target), self.inputs(*args) if self.inputs else args
+        return BoundCall(entry, match(entry.with_rules, values), values, self.owns_structure)
 
 
 class _Route:
+    """How to recognise one shape of call, and what to do with it."""
+
     def __init__(self, args: Arguments) -> None:
         count = len(args) - len([*takewhile(lambda arg: not isinstance(arg, Tensor), args[::-1])])
         self.head, self.tail = slice(count - len(args) or None), slice(count, None)
@@ -48,28 +52,37 @@ class _Route:
         self.inputs: Callable[..., Arguments] | None = None
         self.finish: Callable[..., Any] | None = None
         self.record: Callable[[Sequence[Any]], None] | None = None
-        self.launch: Launch | None = None
-        self.definition, self.solution, self.can_retry = "", "", True
+        self.launcher: Launcher | None = None
 
     def fits(self, args: Arguments) -> bool:
         return args[self.tail] in self.scalars and self.check(*args[self.head])
 
 
-_sites: list["Site"] = []
+_dispatchers: list["Dispatcher"] = []
 
 
-class Site:
-    """A function that is traced and applied. `bind` takes its arguments, or raises Mismatch."""
+class Dispatcher:
+    """Traces and applies one function. `bind` takes its arguments, and may raise Mismatch."""
 
     _last: _Route
 
     def __init__(
-        self, name: str, bind: Callable[..., Binding], *, telling: int = 0, is_adapter: bool = False
+        self,
+        name: str,
+        bind: Callable[..., Binding],
+        *,
+        key_argument: int = 0,
+        is_adapter: bool = False,
     ) -> None:
-        """The shape of the argument at `telling` is the best clue to which call this is."""
-        self._name, self._bind, self._telling, self._is_adapter = name, bind, telling, is_adapter
+        """Recent routes are looked up by the shape of the argument at index `key_argument`."""
+        self._name, self._bind, self._key_argument, self._is_adapter = (
+            name,
+            bind,
+            key_argument,
+            is_adapter,
+        )
         self.forget()
-        _sites.append(self)
+        _dispatchers.append(self)
 
     def dispatch(self, args: Arguments) -> Any:
         """The result of the best solution, or DECLINED."""
@@ -82,7 +95,7 @@ class Site:
             else:
                 is_known = route.check(*args)
             if not is_known:
-                route = self._last = self._recent[args[self._telling].shape]
+                route = self._last = self._recent[args[self._key_argument].shape]
                 is_known = route.fits(args)
         except Exception:
             is_known = False
@@ -97,43 +110,39 @@ class Site:
         if route.record is not None:
             route.record(args)
         # A tangent is invisible to the guard, and a kernel would drop it.
-        if (launch := route.launch) is None or forward_ad._current_level >= 0:
+        if (launcher := route.launcher) is None or forward_ad._current_level >= 0:
             return DECLINED
         try:
-            del launch.gate.is_open
+            del launcher.lock.is_free
         except AttributeError:
-            if not launch.gate.wait_to_enter():
+            if not launcher.lock.wait():
                 return DECLINED
         try:
             if route.inputs is None:
-                return launch.run(*args)
-            result = launch.run(*route.inputs(*args))
+                return launcher.run(*args)
+            result = launcher.run(*route.inputs(*args))
         except Exception as error:
             # The original function cannot start again from inputs that are half updated.
-            if not route.can_retry:
+            if not launcher.can_retry:
                 raise
-            if active.applier and not isinstance(error, torch.OutOfMemoryError):
-                active.applier.give_up(route.definition, route.solution, error)
+            if (applier := Applier.current()) and not isinstance(error, torch.OutOfMemoryError):
+                applier.disable(launcher.definition, launcher.solution, error)
                 _forget_routes()
             return DECLINED
         finally:
-            launch.gate.is_open = True
+            launcher.lock.is_free = True
         return route.finish(result, *args) if route.finish and result is not DECLINED else result
 
     def explain(self, args: Arguments) -> Explanation:
+        if not (applier := Applier.current()):
+            return Explanation(self._name, "apply is not enabled")
         name = self._name
         try:
-            if not (applier := active.applier):
-                raise Mismatch("apply is not enabled")
             binding = self._bind(*args)
-            entry = applier.shelf.find(binding.target)
-            name, values = entry.definition.name, binding.inputs(*args) if binding.inputs else args
-            call = match(entry.ruled, values)
-            return applier.explain(entry, call, values, owns_structure=binding.owns_structure)
-        except Mismatch as mismatch:
-            return Explanation(name, str(mismatch))
+            name = applier.index.find(binding.target).definition.name
+            return applier.explain(binding.bind(applier, args))
         except Exception as error:
-            return Explanation(name, f"it is left to the original function: {error!r}")
+            return declined(name, error)
 
     def forget(self) -> None:
         self._last = _Route(())
@@ -154,8 +163,8 @@ class Site:
                 if len(self._routes) >= _MAX_SHAPES:
                     self.forget()
                 self._routes[key] = [route, *self._routes.get(key, ())][:_MAX_LAYOUTS]
-        if len(args) > self._telling and isinstance(args[self._telling], Tensor):
-            self._recent[args[self._telling].shape] = route
+        if len(args) > self._key_argument and isinstance(args[self._key_argument], Tensor):
+            self._recent[args[self._key_argument].shape] = route
         self._last = route
         return route
 
@@ -164,10 +173,16 @@ class Site:
         # Whoever is recording torch's operations would miss a solution's.
         if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
             return route
-        for session in (active.tracer, active.applier):
+        for session in (Tracer.current(), Applier.current()):
+            if not session or (self._is_adapter and not session.uses_adapters):
+                continue
             try:
-                if session and (session.uses_adapters or not self._is_adapter):
-                    _prepare(route, session, self._bind(*args), args)
+                binding = self._bind(*args)
+                route.inputs, route.finish = binding.inputs, binding.finish
+                if isinstance(session, Tracer):
+                    route.record = session.recorder(binding.bind(session, args), binding.inputs)
+                else:
+                    route.launcher = session.launcher(binding.bind(session, args))
             except Mismatch as mismatch:
                 if isinstance(session, Applier):
                     session.history.append(Explanation(self._name, str(mismatch)))
@@ -178,20 +193,14 @@ class Site:
         return route
 
 
-def _prepare(route: _Route, session: Tracer | Applier, binding: Binding, args: Arguments) -> None:
-    entry, inputs = session.shelf.find(binding.target), binding.inputs
-    values = inputs(*args) if inputs else args
-    call = match(entry.ruled, values)
-    if isinstance(session, Tracer):
-        route.record = session.recorder(entry, call, inputs)
-    elif chosen := session.launch(entry, call, values, owns_structure=binding.owns_structure):
-        route.launch, route.solution = chosen
-        route.definition, route.inputs, route.finish = entry.definition.name, inputs, binding.finish
-        route.can_retry = not any(spec.in_place for spec in entry.ruled.inputs.values())
+def declined(name: str, error: Exception) -> Explanation:
+    """Any error on the way to a solution leaves the call to the original function."""
+    reason = f"fibench does not take these arguments: {error!r}"
+    return Explanation(name, str(error) if isinstance(error, Mismatch) else reason)
 
 
 def _guard(args: Arguments) -> Callable[..., bool]:
-    """Whether other arguments are like these.
+    """A function that checks whether other arguments are like these.
 
     torch.compile's guard compares each tensor's type, dtype, device, sizes, strides and
     `requires_grad`, and modes such as autocast, in less time than Python takes to read two sizes.
@@ -215,8 +224,8 @@ def _guard(args: Arguments) -> Callable[..., bool]:
 
 
 def _forget_routes() -> None:
-    for site in _sites:
-        site.forget()
+    for dispatcher in _dispatchers:
+        dispatcher.forget()
 
 
 on_change.append(_forget_routes)

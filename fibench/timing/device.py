@@ -1,11 +1,10 @@
 """The device's name and libraries, what a GPU can do at best, and what state it is in."""
 
-import fcntl
 import os
 import platform
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -15,6 +14,7 @@ import pynvml
 import torch
 
 from fibench.build.toolchain import cuda_architecture
+from fibench.dataset.locks import locked
 from fibench.schema import Conditions
 from fibench.timing.driver import cu, queued_times, spin
 from fibench.timing.nvml import find_device, query
@@ -146,22 +146,6 @@ class L2Flusher:
         torch.sum(self._l2_flush_buffer, 1, out=self._sums)
 
 
-@contextmanager
-def exclusive(uuid: str, on_wait: Callable[[], None]) -> Iterator[None]:
+def exclusive(uuid: str, on_wait: Callable[[], None]) -> AbstractContextManager[None]:
     """Waits until no other fibench on this machine, of any user, is using the GPU."""
-    path = f"/tmp/fibench-{uuid}.lock"
-    try:
-        # Linux refuses O_CREAT on another user's file in /tmp.
-        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-    except FileNotFoundError:
-        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT)
-        os.fchmod(file, 0o444)
-    try:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            on_wait()
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(file)
+    return locked(Path(f"/tmp/fibench-{uuid}.lock"), on_wait)

@@ -112,7 +112,7 @@ def test_calls_that_no_family_computes_are_left_alone(tmp_path, caplog):
 
 
 def test_a_matrix_that_grows_files_only_so_many_definitions(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("fibench.runtime.shelf.MAX_ADAPTED", 3)
+    monkeypatch.setattr("fibench.runtime.definitions.MAX_ADAPTED", 3)
     with fibench.enable_tracing(tmp_path):
         for rows in (*range(1, 9), 1):
             F.linear(torch.ones(rows, 8), torch.ones(rows, 8))
@@ -219,7 +219,7 @@ def scripted(monkeypatch):
         return sys.modules["flashinfer"]
 
     yield install
-    sys.modules.pop("fibench.runtime.adapters.flashinfer_calls", None)
+    sys.modules.pop("fibench.runtime.adapters.flashinfer", None)
     patching._wrapper.cache_clear()
 
 

@@ -20,8 +20,8 @@ from fibench import ApplyConfig, ApplyConfigRegistry, FibenchError, Workload
 from fibench.catalog.families import resolve
 from fibench.catalog.records import make_definition
 from fibench.dataset.writing import write_file
-from fibench.runtime.choosing import choose
-from fibench.runtime.evidence import Point, Region, Result
+from fibench.runtime.apply.results import Point, Region, Result
+from fibench.runtime.apply.selection import choose
 from tests.support.applied import GATHER, SHIFT, double, ones, times_source
 from tests.support.manual import ROOT, blocks
 from tests.support.native import FFI_CUDA, FFI_STREAM, cuda
@@ -118,7 +118,7 @@ def test_each_shape_gets_the_winner_at_the_nearest_measured_one(tmp_path):
 @given(st.dictionaries(st.integers(1, 40), st.booleans(), min_size=1), st.integers(1, 48))
 def test_a_region_holds_no_failure_and_nothing_beyond_its_passes(outcomes, size):
     results = [Result(Point((n,), ()), None, ok or None, 0) for n, ok in outcomes.items()]
-    is_admitted = not Region(results).objection(Point((size,), ()), ["rows"], "nearest")
+    is_admitted = not Region(results).rejection_reason(Point((size,), ()), ["rows"], "nearest")
     passes = [n for n, ok in outcomes.items() if ok]
     if size in outcomes:
         assert is_admitted == outcomes[size]
@@ -514,7 +514,7 @@ def test_every_shape_of_a_real_set_of_results_is_covered(tmp_path, shared):
     cases = [trace.workload for trace in traces if "H100" in trace.evaluation.environment.hardware]
     dataset = won_by(tmp_path, definition, definition.reference, cases)
     with fibench.enable_apply(dataset) as applier:
-        evidence = applier.evidence(applier.shelf.find(definition.name), torch.device("cpu"))
+        evidence = applier.results(applier.index.find(definition.name), torch.device("cpu"))
     for point in evidence.forward.passes:
         assert choose(evidence, {}, point, needs_gradients=False, unusable={}).solution
     assert len(cases) == 48

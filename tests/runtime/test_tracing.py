@@ -15,8 +15,8 @@ import fibench
 from fibench import Dataset, TracingConfig
 from fibench.dataset.merging import merge
 from fibench.dataset.validation import validate
-from fibench.runtime.calls import Call
-from fibench.runtime.sampling import Sampler
+from fibench.runtime.signature import Call
+from fibench.runtime.tracing.sampler import Sampler
 from tests.support.applied import GATHER, SHIFT, double, ones, times_source
 from tests.support.toys import DOUBLE, define, solve, workload, write_dataset
 from tests.support.verdicts import record

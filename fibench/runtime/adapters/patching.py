@@ -1,4 +1,4 @@
-"""Putting the adapters in place while a session wants them, and taking them out again."""
+"""Installs the adapters while a session wants them, and removes them afterwards."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -6,12 +6,13 @@ from functools import cache, partialmethod
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from fibench.runtime.adapters.wrapping import Adapter
-from fibench.runtime.calls import warn_once
-from fibench.runtime.switch import active, lock
+from fibench.runtime.adapters.adapter import Adapter
+from fibench.runtime.host import warn_once
+from fibench.runtime.session import active, lock
 
 _replaced: list[tuple[Any, str, Any, Any]] = []
 
@@ -43,7 +44,7 @@ _after_import = _AfterImport()
 
 
 def follow_sessions() -> None:
-    is_wanted = any(s and s.uses_adapters for s in (active.applier, active.tracer))
+    is_wanted = any(session.uses_adapters for session in active.sessions.values())
     if is_wanted and _after_import not in sys.meta_path:
         sys.meta_path.insert(0, _after_import)
         for library in {"torch", "flashinfer"} & sys.modules.keys():
@@ -59,11 +60,10 @@ def follow_sessions() -> None:
 
 def _adapt(library: str) -> None:
     try:
-        for adapter in import_module(f"{__package__}.{library}_calls").ADAPTERS:
+        for adapter in import_module(f"{__package__}.{library}").ADAPTERS:
             for place in adapter.places:
-                module, _, path = place.partition(":")
-                holder, _, name = path.rpartition(".")
-                owner = getattr(import_module(module), holder) if holder else import_module(module)
+                holder, _, name = place.rpartition(".")
+                owner = resolve_name(holder)
                 original = vars(owner)[name]
                 setattr(owner, name, wrapper := _wrapper(adapter, original))
                 _replaced.append((owner, name, original, wrapper))

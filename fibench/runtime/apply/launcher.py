@@ -1,4 +1,4 @@
-"""Calling one solution in place of a function, for one shape of call."""
+"""Calls one solution in place of a function, for one shape of call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,41 +9,45 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fibench.build.kernel import as_list
 from fibench.inputs.tensors import torch_dtype
-from fibench.runtime.calls import DECLINED, Call
-from fibench.runtime.loading import Loaded
-from fibench.schema import Definition
+from fibench.runtime.apply.loader import LoadedKernel
+from fibench.runtime.definitions import BoundCall
+from fibench.runtime.signature import DECLINED, needs_gradients
 from fibench.schema.definition import shape_of
 
 # What the evaluator's tensors had at least, and what a vector load needs.
 _ALIGNMENT = 16
 # A solution that graphs itself warms up first, by custom three times, and then reuses its outputs.
-_WATCHED_CALLS = 5
+_OBSERVED_CALLS = 5
 
 WithState = Callable[[Sequence[Any], Sequence[Tensor]], list[Any]]
 
 
-class Launch:
-    """`run` takes the arguments, inside the `gate`. Early calls show what later ones need."""
+class Launcher:
+    """`run` takes the arguments, and must be called with `lock` held.
+
+    The first calls observe how the solution returns its outputs. Later ones take the shortest
+    path that is safe for it.
+    """
 
     def __init__(
         self,
-        kernel: Loaded,
-        definition: Definition,
-        call: Call,
+        kernel: LoadedKernel,
+        solution: str,
+        bound: BoundCall,
         with_state: WithState | None,
         *,
         is_capturable: bool,
-        needs_gradients: bool,
     ) -> None:
+        definition, call = bound.entry.with_rules, bound.call
+        self.definition, self.solution = definition.name, solution
+        self.can_retry = not any(spec.in_place for spec in definition.inputs.values())
         self._kernel, self._call, self._with_state = kernel, call, with_state
         self._input_count, self._names = len(definition.inputs), list(definition.outputs)
         sizes = definition.with_constants(call.axes)
         self._outputs = [
             (shape_of(spec, sizes), torch_dtype(spec.dtype)) for spec in definition.outputs.values()
         ]
-        specs = [*definition.inputs.values(), *definition.outputs.values()]
-        given = specs if call.has_outputs else specs[: self._input_count]
-        tensors = [index for index, spec in enumerate(given) if spec.shape is not None]
+        tensors = [index for index, value in enumerate(bound.values) if isinstance(value, Tensor)]
         self._aligned = tensors if kernel.needs_alignment else []
         self._is_on_gpu = call.device.type == "cuda"
         # A replay runs no Python, so nothing could notice that a state has gone stale.
@@ -51,9 +55,9 @@ class Launch:
         # A first call may compile or tune, and so synchronise.
         self._avoids_capture = self._is_on_gpu
         self._may_be_elsewhere = self._is_on_gpu and torch.cuda.device_count() > 1
-        self._needs_gradients, self._returns_plainly = needs_gradients, False
-        self._calls, self._keeps_outputs, self.gate = 0, False, kernel.gate
-        self._go: Callable[..., Any] = self._watched
+        self._needs_gradients, self._returns_plainly = needs_gradients(bound.values), False
+        self._calls, self._keeps_outputs, self.lock = 0, False, kernel.lock
+        self._path: Callable[..., Any] = self._observed
         self.run: Callable[..., Any] = self._guarded
 
     def _guarded(self, *values: Any) -> Any:
@@ -65,9 +69,9 @@ class Launch:
         for index in self._aligned:
             if values[index].data_ptr() % _ALIGNMENT:
                 return DECLINED
-        return self._go(*values)
+        return self._path(*values)
 
-    def _watched(self, *values: Any) -> Any:
+    def _observed(self, *values: Any) -> Any:
         results = self._results(values[: self._input_count], ())
         # A solution may return a buffer of its own, which its next call would overwrite.
         storages = [StorageWeakRef(r.untyped_storage()) for r in results if torch.is_tensor(r)]
@@ -77,20 +81,20 @@ class Launch:
         self._avoids_capture = self._is_on_gpu and not self._is_capturable
         self._calls += 1
         # Outputs that are made here for each call cannot be reused by the solution.
-        if self._keeps_outputs or self._kernel.takes_outputs or self._calls >= _WATCHED_CALLS:
-            self._settle()
+        if self._keeps_outputs or self._kernel.takes_outputs or self._calls >= _OBSERVED_CALLS:
+            self._choose_path()
         return self._deliver(results, values[self._input_count :])
 
-    def _settle(self) -> None:
+    def _choose_path(self) -> None:
         is_shared = self._keeps_outputs or self._kernel.has_setup
         if is_shared or self._needs_gradients or self._call.has_outputs:
-            self._go = self._carefully
+            self._path = self._general
         elif self._kernel.takes_outputs and len(self._outputs) == 1:
-            self._go = self._into_new_output
+            self._path = self._into_new_output
         else:
-            self._go = self._kernel.entry if self._returns_plainly else self._carefully
+            self._path = self._kernel.entry if self._returns_plainly else self._general
         if not (self._avoids_capture or self._may_be_elsewhere or self._aligned):
-            self.run = self._go
+            self.run = self._path
 
     def _into_new_output(self, *inputs: Any) -> Tensor:
         ((shape, dtype),) = self._outputs
@@ -99,7 +103,7 @@ class Launch:
         )
         return output
 
-    def _carefully(self, *values: Any) -> Any:
+    def _general(self, *values: Any) -> Any:
         inputs, given = values[: self._input_count], values[self._input_count :]
         # An output that is also an input was never evaluated, so that gets a buffer between.
         if given and self._kernel.takes_outputs and not _overlap(inputs, given):
@@ -131,7 +135,7 @@ class Launch:
         return None
 
     def _with_own_cotangent(self, result: Any) -> Any:
-        """The evaluator's are dense and private. Autograd's may be expanded, or another node's."""
+        """Gives the backward pass a dense, unshared cotangent, as it had when it was evaluated."""
 
         def prepare(cotangent: Tensor | None) -> Tensor | None:
             if cotangent is None:

@@ -1,8 +1,7 @@
-"""Whether a call's arguments are an instance of a definition."""
+"""Matches a call's arguments to a definition's inputs and outputs."""
 
-import logging
-from collections.abc import Sequence
-from functools import lru_cache
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from fibench.inputs.tensors import is_plain, torch_dtype
 from fibench.schema import Definition, ScalarInput, TensorSpec, Workload
 
 Scalar = int | float | bool | None
+Arguments = tuple[Any, ...]
 
 DECLINED: Any = object()
 """Returned in place of a result, where the original function must do the work."""
@@ -23,6 +23,8 @@ class Mismatch(Exception):
 
 
 class Call(NamedTuple):
+    """The sizes and scalars of a call, without its tensors."""
+
     axes: dict[str, int]
     """The variable ones, in the definition's order."""
     scalars: dict[str, Scalar]
@@ -32,6 +34,7 @@ class Call(NamedTuple):
 
 
 def match(definition: Definition, values: Sequence[Any]) -> Call:
+    """Raises Mismatch unless the values fit the definition."""
     specs = dict(definition.inputs)
     if has_outputs := len(values) > len(specs):
         specs |= definition.outputs
@@ -69,19 +72,8 @@ def scalar_inputs(call: Call) -> dict[str, ScalarInput]:
     }
 
 
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def version_of(tensor: torch.Tensor) -> int | None:
-    """torch counts no writes to a tensor that was made in inference mode."""
-    return None if tensor.is_inference() else tensor._version
-
-
-@lru_cache(maxsize=1024)
-def warn_once(message: str) -> None:
-    """Logged, since a host may have turned warnings into errors."""
-    logging.getLogger("fibench").warning("fibench: %s", message)
+def needs_gradients(values: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
 
 
 def _match_tensor(name: str, spec: TensorSpec, value: Any, sizes: dict[str, int]) -> None:
@@ -95,3 +87,39 @@ def _match_tensor(name: str, spec: TensorSpec, value: Any, sizes: dict[str, int]
     for axis, size in zip(spec.shape, value.shape, strict=True):
         if sizes.setdefault(axis, size) != size:
             raise Mismatch(f"{name} has {axis}={size}, not {sizes[axis]}")
+
+
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return []  # A builtin.
+    return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def in_order(
+    definition: Definition,
+    args: Arguments,
+    kwargs: Mapping[str, Any],
+    parameters: Sequence[inspect.Parameter],
+) -> Arguments:
+    """A call's arguments and defaults in the definition's order, or none if they do not fit.
+
+    A keyword may be the definition's name for an argument, or the function's.
+    """
+    values, left = list(args), dict(kwargs)
+    names = [*definition.inputs, *definition.outputs]
+    for index in range(len(args), len(names)):
+        parameter = parameters[index] if index < len(parameters) else None
+        is_input = index < len(definition.inputs)
+        if names[index] in left:
+            values.append(left.pop(names[index]))
+        elif parameter and parameter.name in left and parameter.name not in names:
+            values.append(left.pop(parameter.name))
+        elif parameter and is_input and parameter.default is not parameter.empty:
+            values.append(parameter.default)
+        else:
+            break
+    # An optional tensor after the inputs may be a residual, so it is never taken for an output.
+    beyond = parameters[len(definition.inputs) : len(values)]
+    return () if left or any(p.default is not p.empty for p in beyond) else tuple(values)

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fibench.runtime.adapters.bindings import as_rows, bind_norm, wanted
-from fibench.runtime.adapters.wrapping import Adapter
-from fibench.runtime.calls import Mismatch, is_capturing
-from fibench.runtime.dispatch import Arguments, Binding, Site
+from fibench.runtime.adapters.adapter import Adapter, as_rows, bind_norm, definition_query
+from fibench.runtime.dispatch import Binding, Dispatcher
+from fibench.runtime.host import is_capturing
+from fibench.runtime.signature import Arguments, Mismatch
 
 
 def _bind_linear(rows: Tensor, weight: Tensor) -> Binding:
     if weight.dim() != 2 or not rows.dim() or not rows.numel():
         raise Mismatch("it is empty, or its weight is not a matrix")
-    target = wanted("gemm", rows, N=weight.shape[0], K=weight.shape[1])
+    target = definition_query("gemm", rows, N=weight.shape[0], K=weight.shape[1])
     if rows.dim() == 2:
         return Binding(target)
     shape = (*rows.shape[:-1], len(weight))
@@ -37,7 +37,7 @@ def _bind_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: flo
         raise Mismatch("it is neither causal over a whole sequence, nor one query over all keys")
     if is_causal and heads == kv_heads and math.isclose(scale, dim**-0.5):
         return Binding(
-            wanted("causal_attention", q, head_dim=dim),
+            definition_query("causal_attention", q, head_dim=dim),
             inputs=lambda *args: tuple(part.transpose(1, 2).contiguous() for part in args[:3]),
             finish=lambda output, q, *_: _laid_out_like(q, output.transpose(1, 2)),
         )
@@ -60,7 +60,7 @@ def _bind_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: flo
 
     sizes = {"num_qo_heads": heads // folded, "num_kv_heads": kv_heads // folded, "head_dim": dim}
     return Binding(
-        wanted("gqa_ragged_prefill", q, **sizes),
+        definition_query("gqa_ragged_prefill", q, **sizes),
         inputs=lambda q, k, v, *_: (ragged(q), ragged(k), ragged(v), *tables, scale),
         finish=dense,
         owns_structure=True,
@@ -74,12 +74,16 @@ def _laid_out_like(q: Tensor, output: Tensor) -> Tensor:
     return output.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-_LINEAR = Site("linear", _bind_linear, telling=1, is_adapter=True)
-_NORM = Site("rms_norm", bind_norm, is_adapter=True)
-_ATTENTION = Site("scaled_dot_product_attention", _bind_attention, telling=1, is_adapter=True)
+_LINEAR = Dispatcher("linear", _bind_linear, key_argument=1, is_adapter=True)
+_NORM = Dispatcher("rms_norm", bind_norm, is_adapter=True)
+_ATTENTION = Dispatcher(
+    "scaled_dot_product_attention", _bind_attention, key_argument=1, is_adapter=True
+)
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Site, Arguments]:
+def _linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> tuple[Dispatcher, Arguments]:
     if bias is not None:
         raise Mismatch("it has a bias, which torch adds within the same kernel")
     return _LINEAR, (input, weight)
@@ -90,7 +94,7 @@ def _rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
-) -> tuple[Site, Arguments]:
+) -> tuple[Dispatcher, Arguments]:
     if weight is None or eps is None or tuple(normalized_shape) != weight.shape:
         raise Mismatch("it needs a weight and an eps")
     return _NORM, (input, weight, eps)
@@ -106,7 +110,7 @@ def _attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> tuple[Site, Arguments]:
+) -> tuple[Dispatcher, Arguments]:
     if attn_mask is not None or dropout_p or not (enable_gqa or query.shape[1] == key.shape[1]):
         raise Mismatch("it has a mask or dropout, or broadcasts its keys")
     scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
@@ -114,7 +118,7 @@ def _attention(
 
 
 ADAPTERS = (
-    Adapter(("torch.nn.functional:linear",), _linear),
-    Adapter(("torch.nn.functional:rms_norm",), _rms_norm),
-    Adapter(("torch.nn.functional:scaled_dot_product_attention",), _attention),
+    Adapter(("torch.nn.functional.linear",), _linear),
+    Adapter(("torch.nn.functional.rms_norm",), _rms_norm),
+    Adapter(("torch.nn.functional.scaled_dot_product_attention",), _attention),
 )

@@ -1,5 +1,6 @@
-"""What takes the place of a library's function."""
+"""The wrapper that replaces a library's function, and what the libraries' adapters share."""
 
+import re
 import threading
 from collections.abc import Callable
 from functools import update_wrapper, wraps
@@ -8,15 +9,17 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack, has_torch_function
 from torch.utils._device import DeviceContext
 
 from fibench.inputs.tensors import is_plain
-from fibench.runtime.calls import DECLINED, Mismatch
-from fibench.runtime.choosing import Explanation
-from fibench.runtime.dispatch import Arguments, Site
-from fibench.runtime.switch import active, lock
+from fibench.runtime.apply.selection import Explanation
+from fibench.runtime.definitions import Baseline, DefinitionQuery
+from fibench.runtime.dispatch import Binding, Dispatcher, declined
+from fibench.runtime.session import active, lock
+from fibench.runtime.signature import DECLINED, Arguments, Mismatch
 
 explainers: "WeakKeyDictionary[Callable[..., Any], Callable[..., Explanation]]" = (
     WeakKeyDictionary()
@@ -33,16 +36,18 @@ _thread = _Thread()
 
 
 class Adapter(NamedTuple):
+    """Maps the calls of one library function to a definition's."""
+
     places: tuple[str, ...]
-    """Each name of the function, as `module:attribute` or `module:class.attribute`."""
-    route: Callable[..., tuple[Site, Arguments]]
+    """Each dotted name that the function has."""
+    route: Callable[..., tuple[Dispatcher, Arguments]]
     """Takes the function's arguments. Raises Mismatch for a call that no family computes."""
     deliver: Callable[..., Any] | None = None
     """Takes a solution's result and then the function's arguments, and gives its result."""
 
     def wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         places, route, deliver = self
-        name = places[0].partition(":")[2]
+        name = re.sub(r"^([a-z]+\.)+", "", places[0])  # Without its module.
         is_torch = places[0].startswith("torch.")
 
         @wraps(original)
@@ -57,12 +62,12 @@ class Adapter(NamedTuple):
                 return original(*args, **kwargs)
             _thread.is_dispatching = True
             try:
-                site, values = route(*args, **kwargs)
+                dispatcher, values = route(*args, **kwargs)
             except Exception:
                 # If the call is wrong, the library says so in its own words.
                 result = DECLINED
             else:
-                result = site.dispatch(values)
+                result = dispatcher.dispatch(values)
             finally:
                 _thread.is_dispatching = False
             if result is DECLINED:
@@ -71,12 +76,10 @@ class Adapter(NamedTuple):
 
         def explain(*args: Any, **kwargs: Any) -> Explanation:
             try:
-                site, values = route(*args, **kwargs)
-            except Mismatch as mismatch:
-                return Explanation(name, str(mismatch))
+                dispatcher, values = route(*args, **kwargs)
             except Exception as error:
-                return Explanation(name, f"the adapter does not take these arguments: {error!r}")
-            return site.explain(values)
+                return declined(name, error)
+            return dispatcher.explain(values)
 
         explainers[original] = explainers[adapted] = explain
         return _as_torch_function(adapted, original) if is_torch else adapted
@@ -85,7 +88,7 @@ class Adapter(NamedTuple):
 def _as_torch_function(
     adapted: Callable[..., Any], original: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Equal to the original, since tensor subclasses keep tables of torch's functions."""
+    """A callable that equals the original, since tensor subclasses look functions up in tables."""
 
     class Adapted:
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +109,7 @@ def _as_torch_function(
 
 
 def _is_intercepted(values: Arguments) -> bool:
-    """A default device is a mode too, but changes none of these functions."""
+    """Whether a subclass or a mode takes over the call. A default device does not."""
     modes = _get_current_function_mode_stack()
     return not all(isinstance(mode, DeviceContext) for mode in modes) or any(
         hasattr(value, "__torch_function__") and not is_plain(value) for value in values
@@ -116,7 +119,7 @@ def _is_intercepted(values: Arguments) -> bool:
 def _unpatched(
     name: str, original: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]
 ) -> Any:
-    """A subclass or a mode may ask whether the function that it is told of `is F.linear`."""
+    """Calls the original with its name restored, since a subclass may test `func is F.linear`."""
     names = vars(torch.nn.functional)
     with lock:
         patched = names[name]
@@ -127,3 +130,26 @@ def _unpatched(
         with lock:
             if patched is not original and active.is_on:
                 names[name] = patched
+
+
+def definition_query(
+    family: str, like: Tensor, baseline: Baseline | None = None, /, **constants: Any
+) -> DefinitionQuery:
+    dtype = str(like.dtype).removeprefix("torch.")
+    return DefinitionQuery(family, tuple(constants.items()), dtype, baseline)
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1]).contiguous()
+
+
+def bind_norm(
+    rows: Tensor, weight: Tensor, eps: float, *, baseline: Baseline | None = None
+) -> Binding:
+    if weight.dim() != 1 or not rows.dim() or not rows.numel():
+        raise Mismatch("it is empty, or normalises over several dimensions")
+    return Binding(
+        definition_query("rmsnorm", rows, baseline, hidden_size=len(weight), eps=eps),
+        inputs=lambda rows, weight, _: (as_rows(rows), weight),
+        finish=lambda output, rows, *_: output.view(rows.shape),
+    )

@@ -1,4 +1,4 @@
-"""What `setup()` returned, kept for exactly as long as it is still true."""
+"""Keeps the state that `setup()` returned, for as long as its inputs have not changed."""
 
 import weakref
 from collections.abc import Sequence
@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fibench.inputs.tensors import as_words, same_bits
-from fibench.runtime.calls import version_of
-from fibench.runtime.loading import Loaded
-from fibench.runtime.probing import Habits, probe
+from fibench.inputs.tensors import as_words, copyable, poison, same_bits
+from fibench.runtime.apply.loader import LoadedKernel
 from fibench.schema import Definition, Workload
 
 # A prime, so that rows which change places land in other sums.
@@ -22,11 +20,23 @@ _CHECK_COSTS = {"cuda": (0.04, 2e9), "cpu": (0.004, 1e7)}
 _Versions = list[tuple[int, int | None]]
 
 
+class SetupTraits(NamedTuple):
+    """How far a state can be reused beyond what was evaluated."""
+
+    follows_data: bool
+    """`run()` uses the float data and the outputs that it is handed, not those of `setup()`.
+
+    The evaluator changes data in place, so a state may legally point at it.
+    """
+    is_independent: bool
+    """A state survives a `setup()` on other weights."""
+
+
 class _Plan(NamedTuple):
     """All that a state depends on, besides its weights."""
 
     owner: object
-    """Stands for the shapes and scalars."""
+    """An object that is unique to one shape of call, with its scalars."""
     stream: int
     """A state may hold a workspace, which two streams cannot share."""
     structure: list[Tensor]
@@ -38,20 +48,20 @@ class _State:
     keywords: dict[str, Any]
     addresses: list[int]
     sums: list[Tensor]
-    lifelines: list["weakref.ref[Tensor]"]
+    weight_refs: list["weakref.ref[Tensor]"]
     versions: _Versions = field(default_factory=list)
     watched: list[Tensor] = field(default_factory=list)
     """Keeps the memory that `versions` describes from being reused."""
 
 
-class States:
+class SetupCache:
     """Runs a solution that has a `setup()`. Each layer's weights keep a state of their own.
 
     The evaluator has one state at a time, so a solution may keep a part of it in a global. States
     therefore live side by side only for one plan, and only if a probe finds them independent.
     """
 
-    def __init__(self, kernel: Loaded, definition: Definition, workload: Workload) -> None:
+    def __init__(self, kernel: LoadedKernel, definition: Definition, workload: Workload) -> None:
         self._kernel = kernel
         roles, specs = definition.roles(workload).values(), definition.inputs.values()
         tensors = [
@@ -66,7 +76,7 @@ class States:
         self._in_place = [index for index, _, in_place in tensors if in_place]
         self._can_keep = set(self._in_place) <= set(self._data)
         self._kept: dict[tuple[int, ...], _State] = {}
-        self._habits: dict[str, Habits] = {}
+        self._traits: dict[str, SetupTraits] = {}
         self._plan, self._setups = _Plan(None, 0, []), 0
 
     def run(
@@ -80,22 +90,22 @@ class States:
         kernel = self._kernel
         if not self._can_keep:
             return kernel.run(inputs, outputs, kernel.setup(inputs, outputs))
-        if not (habits := self._habits.get(workload.uuid)):
+        if not (traits := self._traits.get(workload.uuid)):
             places = (self._data, self._weights, self._in_place)
-            habits = self._habits[workload.uuid] = probe(kernel, inputs, outputs, *places)
+            traits = self._traits[workload.uuid] = _probe(kernel, inputs, outputs, *places)
         data, weights, structure = (
             [inputs[index] for index in places]
             for places in (self._data, self._weights, self._structure)
         )
-        if habits.follows_data:
+        if traits.follows_data:
             addresses = [tensor.data_ptr() for tensor in data if not tensor.is_floating_point()]
         else:
             addresses = [tensor.data_ptr() for tensor in (*data, *outputs)]
         watched = [*weights, *structure]
-        versions = [(tensor.data_ptr(), version_of(tensor)) for tensor in watched]
+        versions = [(tensor.data_ptr(), _version_of(tensor)) for tensor in watched]
         is_on_gpu = data and data[0].is_cuda
         stream = torch.cuda.current_stream(data[0].device).cuda_stream if is_on_gpu else 0
-        key = tuple(n for w in weights for n in (id(_whole(w)), int(w.storage_offset())))
+        key = tuple(n for w in weights for n in (id(_base_of(w)), int(w.storage_offset())))
 
         state = self._kept.get(key)
         is_ours = self._plan[:2] == (owner, stream) and self._setups == kernel.setups
@@ -114,7 +124,7 @@ class States:
             and (is_trusted or all(map(torch.equal, map(_checksum, weights), state.sums)))
         ):
             state = None
-            if not habits.is_independent:
+            if not traits.is_independent:
                 self._kept.clear()
             state = self._set_up(given, outputs, addresses, key)
         if state.versions != versions:
@@ -137,26 +147,31 @@ class States:
             keywords=self._kernel.setup(given, outputs),
             addresses=addresses,
             sums=[_checksum(weight) for weight in weights],
-            lifelines=[weakref.ref(_whole(w), lambda _: kept.pop(key, None)) for w in weights],
+            weight_refs=[weakref.ref(_base_of(w), lambda _: kept.pop(key, None)) for w in weights],
         )
         self._setups = self._kernel.setups
         return state
 
 
-def upkeep_ms(
+def validation_ms(
     definition: Definition, inputs: Sequence[Any], trust_versions: bool, workload: Workload
 ) -> float:
-    """About what each call pays to know that its state is still true."""
+    """About what it costs each call to check that its state is still valid."""
     roles = zip(inputs, definition.roles(workload).values(), strict=False)
     watched = [value for value, role in roles if isinstance(value, Tensor) and role != "data"]
-    if trust_versions and all(version_of(tensor) is not None for tensor in watched):
+    if trust_versions and all(_version_of(tensor) is not None for tensor in watched):
         return 0
     costs = ((tensor, *_CHECK_COSTS[tensor.device.type]) for tensor in watched)
     return sum(fixed + tensor.nbytes / rate for tensor, fixed, rate in costs)
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    """A host may make a new view of its weight for each call."""
+def _version_of(tensor: Tensor) -> int | None:
+    """torch counts no writes to a tensor that was made in inference mode."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of. A model may take a new view of a weight at each call."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -175,3 +190,56 @@ def _checksum(weight: Tensor) -> Tensor:
     if not whole:
         return words.clone()
     return torch.cat([words[:whole].view(-1, _STRIDE).sum(0), words[whole:].long()])
+
+
+def _probe(
+    kernel: LoadedKernel,
+    inputs: Sequence[Any],
+    outputs: Sequence[Tensor],
+    data: Sequence[int],
+    weights: Sequence[int],
+    in_place: Sequence[int],
+) -> SetupTraits:
+    """A solution has a trait if its result is the same when `setup()` is given dummy tensors."""
+
+    def with_dummies(places: Sequence[int]) -> list[Any]:
+        return [_dummy(value) if i in places else value for i, value in enumerate(inputs)]
+
+    def answer(shown: list[Any] | None = None, then: list[Any] | None = None) -> list[Tensor]:
+        values = [value.clone() if i in in_place else value for i, value in enumerate(inputs)]
+        written, others = [*map(_dummy, outputs)], [*map(_dummy, outputs)]
+        state = kernel.setup(shown, others) if shown else kernel.setup(values, written)
+        if then:
+            kernel.setup(then, others)
+        results = [*kernel.run(values, written, state), *(values[index] for index in in_place)]
+        return [copyable(torch.as_tensor(result)).clone() for result in results]
+
+    def is_unchanged(**dummies: Sequence[int]) -> bool:
+        try:
+            other = answer(**{name: with_dummies(places) for name, places in dummies.items()})
+        except Exception:
+            return False
+        return all(map(same_bits, expected, other))
+
+    expected = answer()
+    if any(result.float().isnan().any() for result in expected):
+        return SetupTraits(follows_data=False, is_independent=False)
+    floats = [index for index in data if inputs[index].is_floating_point()]
+    # Zeros times any whole numbers are zeros, so a warm-up on zeros shows nothing about those.
+    is_conclusive = any(result.float().any() for result in expected) or all(
+        inputs[index].is_floating_point() for index in weights
+    )
+    return SetupTraits(
+        follows_data=bool(floats) and is_unchanged(shown=floats),
+        is_independent=bool(weights) and is_conclusive and is_unchanged(then=weights),
+    )
+
+
+def _dummy(like: Tensor) -> Tensor:
+    """NaN, or zeros, which are harmless as indices."""
+    dummy = torch.empty_like(like)
+    if like.is_floating_point():
+        poison(dummy)
+    else:
+        dummy.zero_()
+    return dummy

@@ -5,9 +5,9 @@ import random
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from fibench.runtime.calls import Call
+from fibench.runtime.apply.results import Point
 from fibench.runtime.config import TracingConfig
-from fibench.runtime.evidence import Point
+from fibench.runtime.signature import Call
 
 # Sizes are first told apart exactly, then in 32 steps a doubling, then 16, and so on down.
 _FINEST, _COARSEST = 64.0, 1 / 64
@@ -37,14 +37,14 @@ class Sampler:
         # Seeded, so that the ranks of one model, which make the same calls, keep the same ones.
         self._random = random.Random(0)
         self._buckets: dict[Hashable, list[Sample]] = {}
-        self._steps, self._count, self._bytes = _FINEST, 0, 0
+        self._steps = _FINEST
 
     @property
     def samples(self) -> list[Sample]:
         return [sample for bucket in self._buckets.values() for sample in bucket]
 
     def pin(self, *, leave_room: bool) -> list[Sample]:
-        """The samples with calls to file. Half of what is left of the budgets may be saved."""
+        """Returns the samples with unwritten calls. `leave_room` keeps half the free budget."""
         if leave_room:
             pinned = [len(sample.blob) for sample in self.samples if sample.is_pinned]
             config = self._config
@@ -60,7 +60,7 @@ class Sampler:
         key = self._key(call)
         bucket = self._buckets.get(key, [])
         is_limited = self._policy in ("keep_first", "keep_first_k")
-        has_room = self._count < self._k if is_limited else len(bucket) < self._k
+        has_room = len(self.samples if is_limited else bucket) < self._k
         if snapshot and self._steps == _FINEST and (has_room or self._policy == "keep_all"):
             self._keep(key, Sample(call, snapshot()))
         elif bucket:
@@ -68,9 +68,7 @@ class Sampler:
             sample.calls += 1
             is_other = not sample.is_pinned and sample.call[:2] != call[:2]
             if snapshot and is_other and self._random.random() * sample.calls < 1:
-                blob = snapshot()
-                self._bytes += len(blob) - len(sample.blob)
-                sample.call, sample.blob = call, blob
+                sample.call, sample.blob = call, snapshot()
                 self._shrink(self._config.max_workloads, self._config.max_bytes)
         elif snapshot and has_room:
             self._keep(key, Sample(call, snapshot()))
@@ -81,13 +79,14 @@ class Sampler:
             same.calls += 1
             return
         bucket.append(sample)
-        self._count, self._bytes = self._count + 1, self._bytes + len(sample.blob)
         self._shrink(self._config.max_workloads, self._config.max_bytes)
 
     def _shrink(self, max_count: int, max_bytes: int) -> None:
         least = sum(sample.is_pinned for sample in self.samples) or 1
-        while self._count > least and (self._count > max_count or self._bytes > max_bytes):
-            samples, self._steps = self.samples, self._steps / 2
+        while len(samples := self.samples) > least and (
+            len(samples) > max_count or sum(len(sample.blob) for sample in samples) > max_bytes
+        ):
+            self._steps /= 2
             self._buckets = {}
             for sample in sorted(samples, key=lambda sample: not sample.is_pinned):
                 bucket = self._buckets.setdefault(self._key(sample.call), [])
@@ -98,8 +97,6 @@ class Sampler:
                 kept.calls += sample.calls
                 if not kept.is_pinned and self._random.random() * kept.calls < sample.calls:
                     kept.call, kept.blob = sample.call, sample.blob
-            self._count = len(self.samples)
-            self._bytes = sum(len(sample.blob) for sample in self.samples)
 
     def _nearest(self, bucket: list[Sample], call: Call) -> Sample:
         if len(bucket) == 1:

@@ -1,4 +1,4 @@
-"""What a dataset's traces prove about a definition's solutions on one kind of hardware."""
+"""The results of a definition's solutions on one kind of hardware, indexed by shape."""
 
 import math
 from collections import Counter, defaultdict
@@ -57,7 +57,7 @@ class Region:
         self._ranges = [(min(s), max(s), math.gcd(*s - {1}) or 1) for s in self._sizes]
         self._scalars = [set(v) for v in zip(*(p.scalars for p in self._passes), strict=True)]
 
-    def objection(self, point: Point, names: Sequence[str], policy: str) -> str | None:
+    def rejection_reason(self, point: Point, names: Sequence[str], policy: str) -> str | None:
         """Why the solution may not run here. `names` are the axes' and then the scalars'."""
         if any(map(point.is_same, self._failures)):
             return "failed at this shape"
@@ -95,21 +95,25 @@ class Region:
         return None
 
 
-class Verdicts:
+class PassResults:
     """The results that count for one pass, forward or backward."""
 
     def __init__(
-        self, results: Mapping[str, Sequence[Result]], wrong: Mapping[str, list[Point]]
+        self, results: Mapping[tuple[str, str], Result], wrong: Mapping[str, list[Point]]
     ) -> None:
-        self.regions = {name: Region(own, wrong.get(name, ())) for name, own in results.items()}
+        """`results` is keyed by the solution's name and the workload's uuid."""
+        by_solution = defaultdict(list)
         self.passes: dict[Point, dict[str, list[Result]]] = {}
-        for name, own in results.items():
-            for result in own:
-                if result.performance:
-                    self.passes.setdefault(result.point, {}).setdefault(name, []).append(result)
+        for (name, _), result in results.items():
+            by_solution[name].append(result)
+            if result.performance:
+                self.passes.setdefault(result.point, {}).setdefault(name, []).append(result)
+        self.regions = {name: Region(own, wrong.get(name, ())) for name, own in by_solution.items()}
 
 
-class Evidence:
+class ResultIndex:
+    """Where each of a definition's solutions passed or failed, and how fast it was."""
+
     def __init__(
         self, dataset: Dataset, definition: Definition, hardware: str, config: ApplyConfig
     ) -> None:
@@ -130,10 +134,10 @@ class Evidence:
             if cause is Cause.WORKLOAD_CHANGED and _is_wrong(trace, state):
                 wrong[str(trace.solution)].append(self._point(trace.workload))
         forward, backward = self._by_pass(counts.counted)
-        self.forward = Verdicts(_by_solution(forward), wrong)
+        self.forward = PassResults(forward, wrong)
         # A forward pass that has failed since takes the gradients' verdict with it.
         failed = {pair: result for pair, result in forward.items() if not result.performance}
-        self.backward = Verdicts(_by_solution(backward | failed), wrong)
+        self.backward = PassResults(backward | failed, wrong)
 
     def _by_pass(self, counted: Sequence[Counted]) -> list[dict[tuple[str, str], Result]]:
         forward, backward = {}, {}
@@ -196,13 +200,6 @@ def _is_wrong(trace: Trace, state: DatasetState) -> bool:
 def _drawn(kind: str) -> str:
     """A scalar from a blob has one value, which is not known here, so it matches none."""
     return kind if kind == "safetensors" else ANY
-
-
-def _by_solution(results: Mapping[tuple[str, str], Result]) -> dict[str, list[Result]]:
-    grouped = defaultdict(list)
-    for (name, _), result in results.items():
-        grouped[name].append(result)
-    return grouped
 
 
 def _is_same(first: Any, second: Any) -> bool:

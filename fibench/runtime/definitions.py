@@ -1,4 +1,4 @@
-"""Finding the definition of a call in a dataset: by name, or by what an adapter knows of it."""
+"""Finds a call's definition in a dataset: by name, or by what an adapter knows of it."""
 
 import ast
 from functools import cached_property
@@ -9,7 +9,8 @@ from fibench.catalog.records import make_solutions
 from fibench.catalog.variants import VARIANT_DTYPES, make_variant, with_dtype, with_free_name
 from fibench.dataset import Dataset
 from fibench.errors import FibenchError
-from fibench.runtime.calls import Mismatch, warn_once
+from fibench.runtime.host import warn_once
+from fibench.runtime.signature import Arguments, Call, Mismatch
 from fibench.schema import Definition, Solution, Source, Spec
 from fibench.schema.solution import BASELINE_AUTHOR
 
@@ -17,24 +18,28 @@ from fibench.schema.solution import BASELINE_AUTHOR
 MAX_ADAPTED = 500
 
 
-class StandIn(NamedTuple):
-    """The adapted function as a solution, for a family that has none like it."""
+class Baseline(NamedTuple):
+    """An adapted function as a solution, for a family whose own baseline is another function."""
 
     library: str
     source: str
     """With `{constant}` for each of the family's constants that it needs."""
 
 
-class Wanted(NamedTuple):
+class DefinitionQuery(NamedTuple):
+    """What an adapter knows of a call's definition."""
+
     family: str
     constants: tuple[tuple[str, float], ...]
     dtype: str
-    stand_in: StandIn | None = None
+    baseline: Baseline | None = None
 
 
 class Entry(NamedTuple):
+    """A definition that was found, or one that tracing would create."""
+
     definition: Definition
-    ruled: Definition
+    with_rules: Definition
     """With its family's roles, as the evaluator sees it."""
     is_filed: bool
     solutions: tuple[Solution, ...] = ()
@@ -43,10 +48,21 @@ class Entry(NamedTuple):
     """Solutions or authors whose times may stand for the original function's, best first."""
 
 
-class Shelf:
+class BoundCall(NamedTuple):
+    """A call that fits a definition."""
+
+    entry: Entry
+    call: Call
+    values: Arguments
+    """Its arguments, in the definition's order."""
+    owns_structure: bool
+    """An adapter made the structure tensors, so nothing changes them unseen."""
+
+
+class DefinitionIndex:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
-        self._entries: dict[str | Wanted, Entry | str] = {}
+        self._entries: dict[str | DefinitionQuery, Entry | str] = {}
 
     @cached_property
     def definitions(self) -> dict[str, Definition]:
@@ -56,9 +72,10 @@ class Shelf:
     def _solution_hashes(self) -> dict[str, str]:
         return {solution.name: solution.hash for solution in self.dataset.solutions()}
 
-    def find(self, target: str | Wanted) -> Entry:
+    def find(self, target: str | DefinitionQuery) -> Entry:
+        """Raises Mismatch if there is none. Each answer is kept, also that one."""
         if target not in self._entries:
-            if isinstance(target, Wanted) and len(self._entries) >= MAX_ADAPTED:
+            if isinstance(target, DefinitionQuery) and len(self._entries) >= MAX_ADAPTED:
                 warn_once(full := f"adapters follow no more than {MAX_ADAPTED} definitions")
                 raise Mismatch(full)
             try:
@@ -77,7 +94,7 @@ class Shelf:
             raise FibenchError(message)
         return Entry(definition, with_family_rules(definition), is_filed=True)
 
-    def _described(self, wanted: Wanted) -> Entry:
+    def _described(self, wanted: DefinitionQuery) -> Entry:
         family, constants = FAMILIES[wanted.family], dict(wanted.constants)
         if wanted.dtype not in VARIANT_DTYPES:
             raise FibenchError(f"the catalog has no {family.name} in {wanted.dtype}")
@@ -107,11 +124,11 @@ class Shelf:
             s.author != BASELINE_AUTHOR for s in self.dataset.solutions(definition.name)
         ):
             solutions.append(next(make_solutions(family, values, definition)))
-        if wanted.stand_in:
-            solutions.append(_as_solution(wanted.stand_in, definition, constants))
+        if wanted.baseline:
+            solutions.append(_as_solution(wanted.baseline, definition, constants))
             baselines.insert(0, solutions[-1].name)
-        ruled = with_family_rules(definition)
-        return Entry(definition, ruled, bool(alike), tuple(solutions), tuple(baselines))
+        with_rules = with_family_rules(definition)
+        return Entry(definition, with_rules, bool(alike), tuple(solutions), tuple(baselines))
 
 
 def _signature(definition: Definition) -> list[Any]:
@@ -126,9 +143,9 @@ def _literals(source: str) -> set[object]:
     return {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
 
 
-def _as_solution(stand_in: StandIn, definition: Definition, constants: dict[str, Any]) -> Solution:
+def _as_solution(baseline: Baseline, definition: Definition, constants: dict[str, Any]) -> Solution:
     return Solution(
-        name=f"{stand_in.library}_{definition.name}",
+        name=f"{baseline.library}_{definition.name}",
         definition=definition.name,
         author="fibench",
         description="The library call that an adapter replaces, which a solution has to beat.",
@@ -136,8 +153,8 @@ def _as_solution(stand_in: StandIn, definition: Definition, constants: dict[str,
             language="python",
             target_hardware=["NVIDIA GPU"],
             entry_point="main.py::run",
-            dependencies=[stand_in.library],
+            dependencies=[baseline.library],
             destination_passing_style=False,
         ),
-        sources=[Source(path="main.py", content=stand_in.source.format_map(constants))],
+        sources=[Source(path="main.py", content=baseline.source.format_map(constants))],
     )

@@ -1,4 +1,4 @@
-"""From the evidence to one solution for a call, or to the original function, and the reason."""
+"""Chooses one solution for a call, or the original function, and says why."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,16 +6,19 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
 
-from fibench.runtime.evidence import Evidence, Point, Result
-from fibench.runtime.fencing import FENCES_MS
+from fibench.runtime.apply.results import Point, Result, ResultIndex
 from fibench.schema import Performance, Solution, Workload
 from fibench.schema.units import duration
 
+# Roughly what it costs to wait for the GPU before and after a call.
+_SYNCHRONIZE_MS = 0.04
 _TIMES = ("kernel_gpu_ms", "kernel_ms", "latency_ms")
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """What runs for a call, and why."""
+
     definition: str
     reason: str
     solution: str | None = None
@@ -34,6 +37,8 @@ class Explanation:
 
 
 class Time(NamedTuple):
+    """A time in milliseconds, and the ends of its interval."""
+
     ms: float
     low: float
     high: float
@@ -59,33 +64,41 @@ class Time(NamedTuple):
 
 
 def choose(
-    evidence: Evidence,
+    index: ResultIndex,
     axes: Mapping[str, int],
     point: Point,
     *,
     needs_gradients: bool,
     unusable: Mapping[str, str],
     baselines: Sequence[str] = (),
-    upkeep_ms: Callable[[Workload], float] = lambda _: 0,
+    validation_ms: Callable[[Workload], float] = lambda _: 0,
 ) -> Explanation:
-    """`baselines` name what may stand for the original function. Without any, the reference."""
-    config = evidence.config
-    verdicts = evidence.backward if needs_gradients else evidence.forward
+    """The fastest solution that may run at `point`, if it is clearly ahead of the original.
+
+    The original's time is that of the first of `baselines` that has one. Without any, it is the
+    reference's.
+    """
+    config = index.config
+    verdicts = index.backward if needs_gradients else index.forward
     absent = "has no passing backward pass" if needs_gradients else "has no result that counts"
-    objections = {
+    rejections = {
         name: unusable.get(name)
-        or evidence.offences.get(name)
-        or (region.objection(point, evidence.names, config.on_miss_policy) if region else absent)
-        for name in evidence.solutions
+        or index.offences.get(name)
+        or (
+            region.rejection_reason(point, index.names, config.on_miss_policy) if region else absent
+        )
+        for name in index.solutions
         for region in [verdicts.regions.get(name)]
     }
-    notes = {name: objection for name, objection in objections.items() if objection}
-    admitted = objections.keys() - notes.keys()
+    notes = {
+        name: rejection_reason for name, rejection_reason in rejections.items() if rejection_reason
+    }
+    admitted = rejections.keys() - notes.keys()
     if not admitted:
-        ignored = ", ".join(f"{count:,} {cause}" for cause, count in evidence.ignored.items())
-        reason = f"no solution is known to pass this call on {evidence.hardware}"
+        ignored = ", ".join(f"{count:,} {cause}" for cause, count in index.ignored.items())
+        reason = f"no solution is known to pass this call on {index.hardware}"
         reason += f" (traces left out: {ignored})" if ignored else ""
-        return Explanation(evidence.definition.name, reason, axes=axes, candidates=notes)
+        return Explanation(index.definition.name, reason, axes=axes, candidates=notes)
 
     measured = (at for at, passes in verdicts.passes.items() if not admitted.isdisjoint(passes))
     nearest = min(measured, key=lambda at: (point.distance(at), not point.is_same(at)))
@@ -100,13 +113,13 @@ def choose(
         if (alike := [result for result in own if _clock(result, time) == _clock(newest, time)])
     }
     statuses = {
-        name: _statuses([*passes[name], *evidence.forward.passes[nearest].get(name, ())])
+        name: _statuses([*passes[name], *index.forward.passes[nearest].get(name, ())])
         for name in admitted & times.keys()
     }
-    stateful = {n for n in times if has_setup(evidence.solutions[n]) and not needs_gradients}
+    stateful = {n for n in times if has_setup(index.solutions[n]) and not needs_gradients}
     extra = {
-        name: (upkeep_ms(passes[name][0].workload) if name in stateful else 0)
-        + FENCES_MS * ("fallback_eager" in statuses[name])
+        name: (validation_ms(passes[name][0].workload) if name in stateful else 0)
+        + _SYNCHRONIZE_MS * ("fallback_eager" in statuses[name])
         for name in statuses
     }
     costs = {name: times[name].plus(ms) for name, ms in extra.items()}
@@ -119,10 +132,10 @@ def choose(
     untimed = dict.fromkeys(sorted(admitted - times.keys()), "has no comparable time there")
     best, workload = order[0], passes[order[0]][0].workload
     place = "this shape" if nearest.axes == point.axes else f"the nearest shape, {workload.label}"
-    lost = Explanation(evidence.definition.name, "", None, axes, workload, timed | untimed | notes)
+    lost = Explanation(index.definition.name, "", None, axes, workload, timed | untimed | notes)
 
     given = [config.baseline] if config.baseline else baselines
-    if rival := _stand_in(given, times, evidence.solutions):
+    if rival := _baseline(given, times, index.solutions):
         if rival == best:
             return replace(lost, reason=f"{best}, which stands for it, is the fastest at {place}")
         own, other = costs[best], times[rival]
@@ -149,12 +162,12 @@ def choose(
 
 
 def has_setup(solution: Solution) -> bool:
-    """A guess from the source, which never decides how the solution is called."""
+    """A guess from the source. It affects the choice, but never how the solution is called."""
     source = solution.entry_source.content
     return not solution.spec.is_compiled and bool(re.search(r"(def|import|as|,) setup\b", source))
 
 
-def _stand_in(
+def _baseline(
     names: Sequence[str], times: Mapping[str, Time], solutions: Mapping[str, Solution]
 ) -> str | None:
     for name in names:

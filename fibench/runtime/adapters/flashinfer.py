@@ -14,12 +14,12 @@ import torch
 from flashinfer.utils import _unpack_paged_kv_cache
 from torch import Tensor
 
-from fibench.runtime.adapters.bindings import bind_norm, wanted
-from fibench.runtime.adapters.wrapping import Adapter
-from fibench.runtime.calls import Mismatch, is_capturing
-from fibench.runtime.dispatch import Arguments, Binding, Site
-from fibench.runtime.shelf import StandIn
-from fibench.runtime.switch import active
+from fibench.runtime.adapters.adapter import Adapter, bind_norm, definition_query
+from fibench.runtime.definitions import Baseline
+from fibench.runtime.dispatch import Binding, Dispatcher
+from fibench.runtime.host import is_capturing
+from fibench.runtime.session import active
+from fibench.runtime.signature import Arguments, Mismatch
 
 # The value of each of a wrapper's fields, and of run()'s options, that changes nothing.
 _PLAIN_FIELDS = {
@@ -47,7 +47,7 @@ _PLAIN_OPTIONS = {
 _BACKENDS = ("auto", "fa2", "fa3")
 _DELIVERY_OPTIONS = ("out", "lse", "return_lse", "enable_pdl")
 
-_NORM_STAND_IN = StandIn(
+_NORM_BASELINE = Baseline(
     "flashinfer",
     """import flashinfer
 
@@ -56,7 +56,7 @@ def run(hidden_states, weight):
     return flashinfer.norm.rmsnorm(hidden_states, weight, {eps!r})
 """,
 )
-_FUSED_STAND_IN = StandIn(
+_FUSED_BASELINE = Baseline(
     "flashinfer",
     """import flashinfer
 
@@ -73,7 +73,7 @@ _tables: "WeakKeyDictionary[Any, tuple[Any, Arguments]]" = WeakKeyDictionary()
 """For each wrapper, a plan and what was copied for it."""
 
 
-def _grouped(family: str) -> Site:
+def _grouped(family: str) -> Dispatcher:
     def bind(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Binding:
         heads, kv_heads, dim = q.shape[1], k.shape[-2], q.shape[2]
         if family == "gqa_ragged_prefill" and v.shape[-1] != dim:
@@ -82,22 +82,22 @@ def _grouped(family: str) -> Site:
         sizes = {"num_qo_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim}
         return _binding(family, q, sizes | ({"page_size": k.shape[1]} if k.dim() == 4 else {}), 1)
 
-    return Site(family, bind, is_adapter=True)
+    return Dispatcher(family, bind, is_adapter=True)
 
 
-def _latent(family: str) -> Site:
+def _latent(family: str) -> Dispatcher:
     def bind(q_nope: Tensor, q_pe: Tensor, ckv_cache: Tensor, *_: Any) -> Binding:
         names = ("num_qo_heads", "head_dim_ckv", "head_dim_kpe", "page_size")
         sizes = (*q_nope.shape[1:], q_pe.shape[2], ckv_cache.shape[1])
         return _binding(family, q_nope, dict(zip(names, sizes, strict=True)), 2)
 
-    return Site(family, bind, is_adapter=True)
+    return Dispatcher(family, bind, is_adapter=True)
 
 
 def _binding(family: str, q: Tensor, sizes: dict[str, Any], queries: int) -> Binding:
     """Queries are small, and often cut from a wider projection. A cache is never copied."""
     return Binding(
-        wanted(family, q, **sizes),
+        definition_query(family, q, **sizes),
         inputs=lambda *args: (*(part.contiguous() for part in args[:queries]), *args[queries:]),
     )
 
@@ -107,7 +107,9 @@ def _bind_fused_norm(rows: Tensor, residual: Tensor, weight: Tensor, eps: float)
         residual.add_(rows)
         rows.copy_(output)
 
-    target = wanted("fused_add_rmsnorm", rows, _FUSED_STAND_IN, hidden_size=len(weight), eps=eps)
+    target = definition_query(
+        "fused_add_rmsnorm", rows, _FUSED_BASELINE, hidden_size=len(weight), eps=eps
+    )
     return Binding(target, lambda *args: args[:3], in_place)
 
 
@@ -115,8 +117,8 @@ _DECODE, _PREFILL, _RAGGED = map(
     _grouped, ("gqa_paged_decode", "gqa_paged_prefill", "gqa_ragged_prefill")
 )
 _LATENT_DECODE, _LATENT_PREFILL = map(_latent, ("mla_paged_decode", "mla_paged_prefill"))
-_NORM = Site("rmsnorm", partial(bind_norm, stand_in=_NORM_STAND_IN), is_adapter=True)
-_FUSED_NORM = Site("fused_add_rmsnorm", _bind_fused_norm, is_adapter=True)
+_NORM = Dispatcher("rmsnorm", partial(bind_norm, baseline=_NORM_BASELINE), is_adapter=True)
+_FUSED_NORM = Dispatcher("fused_add_rmsnorm", _bind_fused_norm, is_adapter=True)
 
 
 def _scale(wrapper: Any, q: Tensor, options: dict[str, Any]) -> Any:
@@ -152,7 +154,9 @@ def _planned(wrapper: Any, buffers: str, derive: Callable[..., Arguments]) -> Ar
     return tables
 
 
-def _decode(wrapper: Any, q: Tensor, paged_kv_cache: Any, **options: Any) -> tuple[Site, Arguments]:
+def _decode(
+    wrapper: Any, q: Tensor, paged_kv_cache: Any, **options: Any
+) -> tuple[Dispatcher, Arguments]:
     scale, (k, v) = _scale(wrapper, q, options), _unpack_paged_kv_cache(paged_kv_cache, "NHD")
     indptr, used = _planned(wrapper, "paged_kv_indptr", lambda indptr: (indptr, int(indptr[-1])))
     last = [wrapper._paged_kv_last_page_len_buf] if k.shape[1] > 1 else []
@@ -161,7 +165,7 @@ def _decode(wrapper: Any, q: Tensor, paged_kv_cache: Any, **options: Any) -> tup
 
 def _prefill(
     wrapper: Any, q: Tensor, paged_kv_cache: Any, **options: Any
-) -> tuple[Site, Arguments]:
+) -> tuple[Dispatcher, Arguments]:
     scale, (k, v) = _scale(wrapper, q, options), _unpack_paged_kv_cache(paged_kv_cache, "NHD")
     _require_causal(wrapper)
 
@@ -178,7 +182,7 @@ def _prefill(
 
 def _ragged(
     wrapper: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any
-) -> tuple[Site, Arguments]:
+) -> tuple[Dispatcher, Arguments]:
     scale = _scale(wrapper, q, options)
     _require_causal(wrapper)
     *tables, used = _planned(wrapper, "qo_indptr kv_indptr", lambda qo, kv: (qo, kv, int(kv[-1])))
@@ -186,7 +190,7 @@ def _ragged(
 
 
 class _LatentPlan(NamedTuple):
-    """This wrapper is done with its tables once planned, so their owner may overwrite them."""
+    """Copies the MLA wrapper's tables in `plan()`, after which the caller may overwrite them."""
 
     places: tuple[str, ...]
 
@@ -239,7 +243,7 @@ def _mla(
     query: Any = None,
     kv_cache: Any = None,
     **options: Any,
-) -> tuple[Site, Arguments]:
+) -> tuple[Dispatcher, Arguments]:
     q_nope, q_pe = _latent_parts(wrapper, query, q_nope, q_pe)
     ckv_cache, kpe_cache = _latent_parts(wrapper, kv_cache, ckv_cache, kpe_cache)
     scale, (plan, tables) = _scale(wrapper, q_nope, options), _tables.get(wrapper, (None, ()))
@@ -247,11 +251,11 @@ def _mla(
         raise Mismatch("it was planned for a CUDA graph, or before the adapters were in place")
     if not tables:
         raise Mismatch("a sequence lists more pages than its length fills")
-    site, offsets, used, last = tables
-    if site is _LATENT_PREFILL:
+    dispatcher, offsets, used, last = tables
+    if dispatcher is _LATENT_PREFILL:
         _require_causal(wrapper)
     indices = wrapper._kv_indices_buf[:used]
-    return site, (q_nope, q_pe, ckv_cache, kpe_cache, *offsets, indices, *last, scale)
+    return dispatcher, (q_nope, q_pe, ckv_cache, kpe_cache, *offsets, indices, *last, scale)
 
 
 def _require_causal(wrapper: Any) -> None:
@@ -279,7 +283,7 @@ def _norm(
     out: Any = None,
     enable_pdl: Any = None,
     **options: Any,
-) -> tuple[Site, Arguments]:
+) -> tuple[Dispatcher, Arguments]:
     _require_plain(options)
     return _NORM, (input, weight, eps)
 
@@ -292,13 +296,13 @@ def _deliver_norm(
 
 def _fused_norm(
     input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: Any = None
-) -> tuple[Site, Arguments]:
+) -> tuple[Dispatcher, Arguments]:
     return _FUSED_NORM, (input, residual, weight, eps)
 
 
 ADAPTERS = (
     *(
-        Adapter((f"flashinfer:Batch{wrapper}Wrapper.{method}",), route, _deliver_attention)
+        Adapter((f"flashinfer.Batch{wrapper}Wrapper.{method}",), route, _deliver_attention)
         for method in ("run", "run_return_lse")
         for wrapper, route in (
             ("DecodeWithPagedKVCache", _decode),
@@ -306,8 +310,8 @@ ADAPTERS = (
             ("PrefillWithRaggedKVCache", _ragged),
         )
     ),
-    Adapter(("flashinfer:BatchMLAPagedAttentionWrapper.run",), _mla, _deliver_attention),
-    _LatentPlan(("flashinfer:BatchMLAPagedAttentionWrapper.plan",)),
-    Adapter(("flashinfer.norm:rmsnorm", "flashinfer:rmsnorm"), _norm, _deliver_norm),
-    Adapter(("flashinfer.norm:fused_add_rmsnorm", "flashinfer:fused_add_rmsnorm"), _fused_norm),
+    Adapter(("flashinfer.BatchMLAPagedAttentionWrapper.run",), _mla, _deliver_attention),
+    _LatentPlan(("flashinfer.BatchMLAPagedAttentionWrapper.plan",)),
+    Adapter(("flashinfer.norm.rmsnorm", "flashinfer.rmsnorm"), _norm, _deliver_norm),
+    Adapter(("flashinfer.norm.fused_add_rmsnorm", "flashinfer.fused_add_rmsnorm"), _fused_norm),
 )

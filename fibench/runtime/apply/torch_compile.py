@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fibench.build.kernel import as_list
 from fibench.inputs.tensors import torch_dtype
-from fibench.runtime.applier import needs_gradients
-from fibench.runtime.calls import Mismatch
-from fibench.runtime.choosing import has_setup
-from fibench.runtime.keywords import in_order, parameters_of
-from fibench.runtime.shelf import Entry
-from fibench.runtime.switch import active
+from fibench.runtime.apply.applier import Applier
+from fibench.runtime.apply.selection import has_setup
+from fibench.runtime.definitions import Entry
+from fibench.runtime.session import active
+from fibench.runtime.signature import Mismatch, in_order, needs_gradients, parameters_of
+from fibench.runtime.tracing.tracer import Tracer
 from fibench.schema import Definition, TensorSpec
 
 # A dtype and each axis's size or name, or None for a scalar.
@@ -45,7 +45,7 @@ def traceable(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """torch.compile traces this, with symbolic sizes. Unless they fit, it traces the original."""
+    """What torch.compile traces: the operator if the arguments fit, and else the original."""
     given = [*args, *kwargs.values()]
     tensors = [value for value in given if isinstance(value, Tensor)]
     if not tensors or needs_gradients(tensors):
@@ -76,30 +76,30 @@ def traceable(
 def _plan(
     number: int, name: str, count: int, keywords: tuple[str, ...], device: torch.device, epoch: int
 ) -> tuple[str, tuple[int, ...], Layouts, Layouts, bool] | None:
-    """Runs while tracing, and again once `epoch` has changed."""
-    session = active.tracer or active.applier
+    """The operator's key and signature. torch.compile asks again once `epoch` has changed."""
+    session = Tracer.current() or Applier.current()
     if not session or device.type not in ("cpu", "cuda"):
         return None
     try:
-        entry = session.shelf.find(name)
+        entry = session.index.find(name)
     except Mismatch:
         return None
     setups = _have_setup(entry, device)
-    operation = _operation(entry.ruled, functions[number], count, keywords)
-    if not operation or not (setups or active.tracer):
+    operation = _operation(entry.with_rules, functions[number], count, keywords)
+    if not operation or not (setups or Tracer.current()):
         return None
     # Inductor's cache on disk is keyed by the graph, so the key must pin the outputs' shapes.
-    key = f"{number}:{entry.ruled.hash}:{count}:{','.join(keywords)}"
+    key = f"{number}:{entry.with_rules.hash}:{count}:{','.join(keywords)}"
     _operations[key] = operation
     return key, operation.lists, operation.layouts, (*operation.returned.values(),), any(setups)
 
 
 def _have_setup(entry: Entry, device: torch.device) -> list[bool]:
-    """For each solution that has passed something."""
-    if not (evidence := active.applier and active.applier.evidence(entry, device)):
+    """Whether each solution that has passed a workload has a `setup()`."""
+    if not ((applier := Applier.current()) and (results := applier.results(entry, device))):
         return []
-    passing = {name for passes in evidence.forward.passes.values() for name in passes}
-    return [has_setup(evidence.solutions[name]) for name in passing]
+    passing = {name for passes in results.forward.passes.values() for name in passes}
+    return [has_setup(results.solutions[name]) for name in passing]
 
 
 def _operation(
@@ -107,7 +107,7 @@ def _operation(
 ) -> _Operation | None:
     marks = [object() for _ in range(count + len(keywords))]
     named = dict(zip(keywords, marks[count:], strict=True))
-    values = in_order(definition.name, tuple(marks[:count]), named, parameters_of(function))
+    values = in_order(definition, tuple(marks[:count]), named, parameters_of(function))
     returned = definition.outputs if len(values) == len(definition.inputs) else {}
     specs = definition.inputs | ({} if returned else definition.outputs)
     if len(values) != len(specs):

@@ -1,4 +1,4 @@
-"""An enabled `tracing`: samples calls in memory, and files them as workloads."""
+"""A running `enable_tracing`: samples calls in memory, and writes them as workloads."""
 
 import atexit
 import multiprocessing.util
@@ -20,11 +20,12 @@ from fibench.dataset.calls import add_calls
 from fibench.dataset.workload_check import broken_constraints
 from fibench.dataset.writing import file_name, write_file, write_new
 from fibench.inputs.tensors import copyable
-from fibench.runtime.calls import Call, is_capturing, scalar_inputs, warn_once
 from fibench.runtime.config import TracingConfig, TracingConfigRegistry
-from fibench.runtime.sampling import Sample, Sampler
-from fibench.runtime.shelf import Entry, Shelf
-from fibench.runtime.switch import Session
+from fibench.runtime.definitions import BoundCall, Entry
+from fibench.runtime.host import is_capturing, warn_once
+from fibench.runtime.session import Session
+from fibench.runtime.signature import scalar_inputs
+from fibench.runtime.tracing.sampler import Sample, Sampler
 from fibench.schema import DTYPES, Definition, Workload
 from fibench.schema.definition import bytes_of
 from fibench.schema.record import digest
@@ -33,8 +34,6 @@ _tracers: "weakref.WeakSet[Tracer]" = weakref.WeakSet()
 
 
 class Tracer(Session):
-    role = "tracer"
-
     def __init__(
         self,
         dataset: Dataset,
@@ -43,40 +42,43 @@ class Tracer(Session):
         *,
         adapters: bool,
     ) -> None:
-        super().__init__(adapters)
-        self.shelf, self._configs, self._flush_seconds = Shelf(dataset), configs, flush_seconds
+        super().__init__(dataset, adapters)
+        self._configs, self._flush_seconds = configs, flush_seconds
         self._entries: dict[str, Entry] = {}
-        self.start_afresh()
+        self.reset()
         _tracers.add(self)
         _flush_when_process_ends()
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         self._lock, self._filing = threading.RLock(), threading.RLock()
         self._timer: threading.Timer | None = None
         self._samplers: dict[str, Sampler] = {}
 
     def recorder(
-        self, entry: Entry, call: Call, inputs_of: Callable[..., Sequence[Any]] | None
+        self, bound: BoundCall, inputs_of: Callable[..., Sequence[Any]] | None
     ) -> Callable[[Sequence[Any]], None] | None:
-        """What to do with each call of this shape, if anything."""
+        """The function that records calls of this shape, or None if they are not recorded."""
+        entry, call = bound.entry, bound.call
         name, config = entry.definition.name, self._configs.get(entry.definition.name)
         if not config or config.filter_policy == "keep_none" or 0 in call.axes.values():
             return None
         if not (entry.is_filed or config.create_definitions):
             return None
-        saved = _saved_inputs(entry.ruled, config)
-        sizes = entry.ruled.with_constants(call.axes)
-        if sum(bytes_of(entry.ruled.inputs[key], sizes) for key in saved) > config.max_bytes:
+        saved = _saved_inputs(entry.with_rules, config)
+        sizes = entry.with_rules.with_constants(call.axes)
+        if sum(bytes_of(entry.with_rules.inputs[key], sizes) for key in saved) > config.max_bytes:
             warn_once(f"calls of {name} whose tensors exceed max_bytes are not recorded")
             return None
-        # Two adapters may share a definition, and each bring its own stand-in.
+        # Two adapters may share a definition, and each bring its own baseline.
         both = (*self._entries.get(name, entry).solutions, *entry.solutions)
         self._entries[name] = entry._replace(solutions=tuple({s.name: s for s in both}.values()))
 
         def snapshot(args: Sequence[Any]) -> bytes:
             if not saved:
                 return b""
-            values = zip(entry.ruled.inputs, inputs_of(*args) if inputs_of else args, strict=False)
+            values = zip(
+                entry.with_rules.inputs, inputs_of(*args) if inputs_of else args, strict=False
+            )
             return save({key: _on_host(value) for key, value in values if key in saved})
 
         def record(args: Sequence[Any]) -> None:
@@ -91,7 +93,7 @@ class Tracer(Session):
                     )
                     if not self._timer:
                         # A server ends by a signal, with no chance to write anything.
-                        self._timer = threading.Timer(self._flush_seconds, self._flush, [True])
+                        self._timer = threading.Timer(self._flush_seconds, self.flush, [True])
                         self._timer.daemon = True
                         self._timer.start()
             except Exception as error:
@@ -99,14 +101,12 @@ class Tracer(Session):
 
         return record
 
-    def flush(self) -> None:
-        """Writes what has been recorded. What cannot be written is kept for the next flush."""
-        self._flush(leave_room=False)
-
-    def close(self) -> None:
+    def stop(self) -> None:
+        super().stop()
         self.flush()
 
-    def _flush(self, leave_room: bool) -> None:
+    def flush(self, leave_room: bool = False) -> None:
+        """Writes what has been recorded. What cannot be written is kept for the next flush."""
         with self._filing:
             # The host's calls wait for this part only, and never for the disk.
             with self._lock:
@@ -121,8 +121,8 @@ class Tracer(Session):
                 try:
                     if (config := self._configs.get(name)) and totals:
                         news = [replace(s, calls=total - s.filed_calls) for s, total in totals]
-                        with self.shelf.dataset.locked():
-                            _file(self.shelf.dataset, self._entries[name], config, news)
+                        with self.index.dataset.locked():
+                            _file(self.index.dataset, self._entries[name], config, news)
                     for sample, total in totals:
                         sample.filed_calls = total
                 except Exception as error:
@@ -150,7 +150,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _file(dataset: Dataset, entry: Entry, config: TracingConfig, samples: list[Sample]) -> None:
-    """Counts go last, so that none is ever without its workload."""
+    """Writes the definition, its solutions, the workloads and, last of all, their counts."""
     definition, name = entry.definition, entry.definition.name
     records = {dataset.solution_path(definition, one): one for one in entry.solutions}
     taken = {solution.name for solution in dataset.solutions(name)}
@@ -165,7 +165,7 @@ def _file(dataset: Dataset, entry: Entry, config: TracingConfig, samples: list[S
     new = [] if any(dataset.filed_traces("workloads", name)) else list(filed)
     known = {workload.uuid: workload.uuid for workload in filed}
     known |= {digest(_content(w)): w.uuid for w in filed}
-    saved, counts = _saved_inputs(entry.ruled, config), Counter[str]()
+    saved, counts = _saved_inputs(entry.with_rules, config), Counter[str]()
     for sample in samples:
         workload, blob_path = _workload(definition, sample, saved)
         if not (found := known.get(workload.uuid) or known.get(digest(_content(workload)))):
@@ -192,7 +192,7 @@ def _content(workload: Workload) -> list[Any]:
 
 
 def _workload(definition: Definition, sample: Sample, saved: list[str]) -> tuple[Workload, str]:
-    """Its id follows from its content, so that processes and runs agree. Also its blob's path."""
+    """A workload and its blob's path. Its uuid is a digest, so that processes and runs agree."""
     scalars = {name: source.to_dict() for name, source in scalar_inputs(sample.call).items()}
     content = [definition.name, sample.call.axes, scalars, sha256(sample.blob).hexdigest()]
     identity = uuid.UUID(digest(content), version=4)
@@ -214,9 +214,9 @@ def _flush_all() -> None:
         tracer.flush()
 
 
-def _forget_parents_calls() -> None:
+def _reset_in_child() -> None:
     for tracer in _tracers:
-        tracer.start_afresh()
+        tracer.reset()
 
 
 def _flush_when_process_ends(_: object = None) -> None:
@@ -225,5 +225,5 @@ def _flush_when_process_ends(_: object = None) -> None:
 
 
 atexit.register(_flush_all)
-os.register_at_fork(after_in_child=_forget_parents_calls)
+os.register_at_fork(after_in_child=_reset_in_child)
 multiprocessing.util.register_after_fork(_tracers, _flush_when_process_ends)

@@ -1,4 +1,4 @@
-"""Building a solution inside a process that belongs to someone else."""
+"""Builds a solution inside the user's program, and leaves that program as it was."""
 
 import ast
 import os
@@ -9,13 +9,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fibench.build.cache import cache_root, prune
 from fibench.build.kernel import Kernel
 from fibench.build.toolchain import cuda_architecture
 from fibench.dataset.locks import locked
-from fibench.runtime.fencing import fenced
-from fibench.runtime.locking import Gate, forkable_lock
+from fibench.runtime.host import SpinLock, forkable_lock
 from fibench.schema import Definition, Solution, Source
 from fibench.schema.record import digest
 from fibench.timing.device import hardware_name
@@ -25,7 +26,7 @@ _BUILDERS_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "TVM_FFI_CUDA_ARCH_LIST", "CUDA_H
 _CHECK_ALIGNMENT = {"torch", "triton", *sys.stdlib_module_names} - {"ctypes"}
 
 
-class Loaded(Kernel):
+class LoadedKernel(Kernel):
     """A kernel whose entry function can be called with nothing in between."""
 
     def __init__(
@@ -33,9 +34,9 @@ class Loaded(Kernel):
     ) -> None:
         super().__init__(solution, definition, folder, architecture)
         self.needs_alignment = solution.spec.is_compiled or any(map(_is_native, solution.sources))
-        self.gate = Gate()
-        """Shut for each call. The evaluator makes one at a time, so any may have a workspace."""
-        self.setups, self._is_fenced = 0, False
+        self.lock = SpinLock()
+        """Held during each call. Calls are evaluated one at a time, so they may share memory."""
+        self.has_setup, self.setups, self._is_synchronized = self._setup is not None, 0, False
         if self.needs_alignment and not solution.spec.is_compiled:
             self._run, self._setup = _detaching(self._run), self._setup and _detaching(self._setup)
 
@@ -43,22 +44,22 @@ class Loaded(Kernel):
         self.setups += 1
         return super().setup(inputs, outputs)
 
-    def fence(self, device: torch.device) -> None:
-        if not self._is_fenced:
-            self._run, self._is_fenced = fenced(self._run, device), True
-            self._setup = self._setup and fenced(self._setup, device)
+    def synchronize_calls(self, device: torch.device) -> None:
+        """Waits for the GPU before and after each call, for a kernel that may use another stream.
+
+        The evaluator waits for every stream, so only a replayed graph rules that out.
+        """
+        if not self._is_synchronized:
+            self._run, self._is_synchronized = _synchronized(self._run, device), True
+            self._setup = self._setup and _synchronized(self._setup, device)
 
     @property
     def entry(self) -> Callable[..., Any]:
         return self._run
 
-    @property
-    def has_setup(self) -> bool:
-        return self._setup is not None
-
 
 def _detaching(run: Callable[..., Any]) -> Callable[..., Any]:
-    """DLPack and numpy refuse a model's parameter even under `no_grad`."""
+    """Detaches the arguments under `no_grad`, since DLPack and numpy refuse a parameter."""
 
     def detached(*values: Any, **state: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -69,11 +70,11 @@ def _detaching(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # Never emptied: a CUDA graph may launch a kernel long after apply was disabled.
-_loaded: dict[str, Loaded] = {}
+_loaded: dict[str, LoadedKernel] = {}
 _lock = forkable_lock()
 
 
-def load(solution: Solution, definition: Definition, device: torch.device) -> Loaded:
+def load(solution: Solution, definition: Definition, device: torch.device) -> LoadedKernel:
     key = digest([solution.hash, definition.hash, str(device), hardware_name(device)])
     with _lock:
         if key not in _loaded:
@@ -81,7 +82,7 @@ def load(solution: Solution, definition: Definition, device: torch.device) -> Lo
         return _loaded[key]
 
 
-def _build(solution: Solution, definition: Definition, device: torch.device) -> Loaded:
+def _build(solution: Solution, definition: Definition, device: torch.device) -> LoadedKernel:
     architecture = None
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     if device.type == "cuda":
@@ -92,17 +93,17 @@ def _build(solution: Solution, definition: Definition, device: torch.device) -> 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "lock").touch()
     prune(_builds(), "*/lock")
-    with locked(folder / "lock"), _apart_from_host(solution):
+    with locked(folder / "lock"), _isolated_imports(solution):
         # A build that was killed leaves torch's own lock behind.
         (folder / "build/lock").unlink(missing_ok=True)
         # Tensors that a module makes as it is imported outlive the caller's mode.
         with torch.inference_mode(False), torch.no_grad(), current:
-            return Loaded(solution, definition, folder, architecture)
+            return LoadedKernel(solution, definition, folder, architecture)
 
 
 @contextmanager
-def _apart_from_host(solution: Solution) -> Iterator[None]:
-    """The host and two solutions may each have a `utils.py`, and each must get its own."""
+def _isolated_imports(solution: Solution) -> Iterator[None]:
+    """Keeps a solution's modules apart from the program's, which may have the same names."""
     paths = [PurePosixPath(s.path) for s in solution.sources if s.path.endswith(".py")]
     own = {
         path.relative_to(root).parts[0].removesuffix(".py")
@@ -148,3 +149,26 @@ def _is_native(source: Source) -> bool:
         for alias in node.names
     }
     return not imported <= _CHECK_ALIGNMENT
+
+
+def _synchronized(run: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    def wait(*_: object) -> None:
+        # A capture gets here only at a shape where the solution was timed from a graph.
+        if not torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize(device)
+
+    def with_wait_for_gradient(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+            (value := value.view_as(value)).register_hook(wait)
+        return value
+
+    def run_between_waits(*values: Any, **state: Any) -> Any:
+        wait()
+        returned = run(*map(with_wait_for_gradient, values), **state)
+        wait()
+        for result in tree_leaves(returned):
+            if isinstance(result, Tensor) and result.grad_fn:
+                result.register_hook(wait)
+        return returned
+
+    return run_between_waits

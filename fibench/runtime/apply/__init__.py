@@ -1,0 +1,1 @@
+"""Choosing the best solution for a call, building it, and running it in the caller's process."""

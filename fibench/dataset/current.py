@@ -284,8 +284,11 @@ def _has_current_workload(traces: Sequence[Trace], state: State) -> list[bool]:
     last: dict[tuple[str, str], str] = {}
     flags = []
     for trace in reversed(traces):
-        origin = trace.evaluation and trace.evaluation.provenance
-        digest, key = origin and origin.workload_hash, (trace.definition, trace.workload.uuid)
+        origin = trace.evaluation.provenance if trace.evaluation else None
+        digest, key = (
+            origin.workload_hash if origin else None,
+            (trace.definition, trace.workload.uuid),
+        )
         has_changed = state.has_workload_changed(trace.definition, trace.workload, digest)
         flags.append(not has_changed and (not digest or last.setdefault(key, digest) == digest))
     return flags[::-1]
@@ -303,7 +306,7 @@ def _result(
         evaluation.status,
         evaluation.reason,
         evaluation.forward is not None,
-        checks_of(origin and origin.fibench, settings, evaluation.environment.libs),
+        checks_of(origin.fibench if origin else None, settings, evaluation.environment.libs),
         tolerance_of(settings),
         *state.strictness(trace.definition, settings),
         has_workload,

@@ -24,6 +24,7 @@ def record(dataset, definition, solution, case, ms, device="cpu", *, backward=Fa
     passed = {"correctness": {}, "performance": times(ms, kernel_ms_status="ok")} if ms else {}
     if ms and backward:
         passed["performance"]["backward"] = times(ms)
+    is_filed = any(line.record.workload == case for line in dataset.filed_traces("workloads"))
     fields = {
         "status": "PASSED" if ms else "RUNTIME_ERROR",
         "environment": {"hardware": hardware_name(torch.empty(0, device=device).device)},
@@ -32,7 +33,7 @@ def record(dataset, definition, solution, case, ms, device="cpu", *, backward=Fa
             "fibench": "0",
             "definition_hash": definition.hash,
             "solution_hash": solution.hash,
-            "workload_hash": workload_hash(case, dataset.root),
+            "workload_hash": workload_hash(case, dataset.root) if is_filed else case.uuid,
             "seed": 0,
             "settings": {"backward": backward},
             "confined": True,

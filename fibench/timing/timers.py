@@ -110,13 +110,7 @@ class GpuClocks(HostClocks):
                 call()
                 self.synchronize()
             self._prepare(between, count, cold=False)
-        calls = self._split(read_activities(buffers))
-        if len(calls) != count:
-            raise Failure("tampering", "CUPTI's records are incomplete; is a profiler running?")
-        spans = [max(a.end_ns for a in own) - own[0].start_ns if own else 0 for own in calls]
-        kernels = dict.fromkeys(a.kernel for own in calls for a in own if a.kernel)
-        busy = [sum(a.end_ns - a.start_ns for a in own) / 1e6 for own in calls]
-        return Samples("cupti", [span / 1e6 for span in spans], busy, list(kernels))
+        return cupti_samples(read_activities(buffers), self._flush, count)
 
     def replays(self, replay: Call, count: int, between: Between, *, cold: bool = False) -> Samples:
         """Times graph replays with events. They queue behind a spin, so no launch gap is timed."""
@@ -152,16 +146,25 @@ class GpuClocks(HostClocks):
             torch.cuda.set_stream(self._default_stream)
         self.synchronize()
 
-    def _split(self, activities: list[Activity]) -> list[list[Activity]]:
-        """Everything from one flush to the next belongs to a call, whichever thread began it."""
-        calls: list[list[Activity]] = []
-        for activity in activities:
-            if activity.stream != self._flush.stream:
-                if calls:
-                    calls[-1].append(activity)
-            elif activity.kernel == self._flush.kernel:
-                calls.append([])
-        return calls
+
+def cupti_samples(activities: list[Activity], flush: Activity, count: int) -> Samples:
+    """The times of `count` calls, each of which came after a kernel like `flush`.
+
+    All that runs from one flush to the next is a call's, unless it is on the flush's own stream.
+    """
+    calls: list[list[Activity]] = []
+    for activity in activities:
+        if activity.stream != flush.stream:
+            if calls:
+                calls[-1].append(activity)
+        elif activity.kernel == flush.kernel:
+            calls.append([])
+    if len(calls) != count:
+        raise Failure("tampering", "CUPTI's records are incomplete; is a profiler running?")
+    spans = [max(a.end_ns for a in own) - own[0].start_ns if own else 0 for own in calls]
+    kernels = dict.fromkeys(a.kernel for own in calls for a in own if a.kernel)
+    busy = [sum(a.end_ns - a.start_ns for a in own) / 1e6 for own in calls]
+    return Samples("cupti", [span / 1e6 for span in spans], busy, list(kernels))
 
 
 def clocks_for(device: torch.device) -> HostClocks:

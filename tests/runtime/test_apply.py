@@ -518,6 +518,7 @@ def test_every_shape_of_a_real_set_of_results_is_covered(tmp_path, shared):
     for point in evidence.forward.passes:
         assert choose(evidence, {}, point, needs_gradients=False, unusable={}).solution
     assert len(cases) == 48
+    assert len(evidence.forward.passes) == len({tuple(case.axes.values()) for case in cases})
 
 
 def test_gradients_flow_only_through_a_backward_pass_that_passed(tmp_path):

@@ -71,19 +71,11 @@ def serve(arguments: Namespace) -> None:
     ) as evaluator:
         with needing_extra("serve"):
             from fibench.serve import server
-        from fibench.serve.terms import Rules
+        from fibench.serve.policy import Policy
 
-        server.serve(
-            evaluator,
-            Rules(settings, config, arguments.save_results, arguments.allow_loose),
-            host=arguments.host,
-            port=arguments.port,
-            token=token,
-            max_body_bytes=int(arguments.max_body_mib * 2**20),
-            max_queue=arguments.max_queue,
-            on_ready=announce,
-            on_notice=log,
-        )
+        limits = (arguments.max_queue, int(arguments.max_body_mib * 2**20))
+        policy = Policy(settings, config, arguments.save_results, arguments.allow_loose, *limits)
+        server.serve(evaluator, policy, (arguments.host, arguments.port), token, announce, log)
 
 
 def _output_files() -> list[Path]:

@@ -15,7 +15,7 @@ def locked(path: Path, on_wait: Callable[[], object] = lambda: None) -> Iterator
         descriptor = os.open(path, os.O_RDONLY | (0 if path.is_dir() else os.O_NOFOLLOW))
     except FileNotFoundError:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_CREAT)
-        os.fchmod(descriptor, 0o444)
+        os.fchmod(descriptor, 0o644)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -23,7 +23,7 @@ _read_pipe = cache(read_bytes)
 
 
 def settings_from(options: dict[str, Any], origin: str) -> Settings:
-    """From flat options, in which the keys of `Tolerance` stand beside those of `Settings`."""
+    """Takes flat options, in which the keys of `Tolerance` stand beside those of `Settings`."""
     known = [*Settings.model_fields, *Tolerance.model_fields]
     nested = options.get("tolerance") if isinstance(options.get("tolerance"), dict) else None
     _check_keys(options, [*known, "timeout_seconds", *_IGNORED], origin)
@@ -44,11 +44,12 @@ def settings_from(options: dict[str, Any], origin: str) -> Settings:
     return settings
 
 
-def config_layers(path: Path, definition: Definition) -> list[Settings]:
-    """The settings that apply to a definition, weakest first: op type, definition, top level."""
-    config = _load(path)
+def effective_settings(definition: Definition, flags: Settings, path: Path | None) -> Settings:
+    """Weakest first: the definition's tolerance, op type's entry, own entry, top level, flags."""
+    config = _load(path) if path else _Config(Settings(), {})
     keys = zip(_SECTIONS, (definition.op_type.casefold(), definition.name.casefold()), strict=True)
-    return [*(config.entries[key] for key in keys if key in config.entries), config.top]
+    layers = [*(config.entries[key] for key in keys if key in config.entries), config.top, flags]
+    return reduce(Settings.overridden_by, layers, Settings(tolerance=definition.tolerance))
 
 
 def check_config(path: Path, dataset: Dataset, *unfiled: Definition) -> None:

@@ -10,7 +10,7 @@ from fibench.dataset.index import Stamp, stamp
 from fibench.dataset.query import SolutionLike, WorkloadLike, find_solutions, find_workloads
 from fibench.dataset.workload_check import all_faults, workload_hash
 from fibench.errors import FibenchError
-from fibench.evaluation.config import check_config, config_layers
+from fibench.evaluation.config import check_config, effective_settings
 from fibench.evaluation.protocol import Job, Skip
 from fibench.schema import BlobInput, Definition, Settings, Workload
 
@@ -55,13 +55,6 @@ def plan(
         seed=secrets.randbits(52) if seed is None else seed,
     )
     return job, skips
-
-
-def effective_settings(definition: Definition, flags: Settings, config: Path | None) -> Settings:
-    effective = Settings(tolerance=definition.tolerance)
-    for layer in (*(config_layers(config, definition) if config else ()), flags):
-        effective = effective.overridden_by(layer)
-    return effective
 
 
 def blob_stamps(workload: Workload, root: Path) -> tuple[tuple[str, Stamp], ...]:

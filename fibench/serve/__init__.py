@@ -1,10 +1,8 @@
-"""Evaluating over HTTP.
+"""Evaluates solutions for others, over HTTP.
 
-server     the process: its socket, its token and its end
-app        routes; `gate` refuses strangers and large bodies before any of them
-service    acceptance, and a thread for each device, which runs one `sitting` after another
-ledger     the state of each task; `turns` says whose go next, and `store` outlives a crash
-client     the other end, which needs neither FastAPI nor torch
+A request passes `auth` and `routes` to `service`, which puts a task in `task_queue`. `fair_share`
+picks the next tasks, `batch` evaluates them, and `store` keeps them on the disk. `client` is the
+other end, and needs neither FastAPI nor torch.
 """
 
 from fibench.errors import FibenchError

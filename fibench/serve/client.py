@@ -20,19 +20,19 @@ from fibench.evaluation.evaluator import Results
 from fibench.evaluation.protocol import Skip
 from fibench.schema import Solution, Trace
 from fibench.serve import TOKEN_VARIABLE, checked_token
-from fibench.serve.bodies import Receipt
+from fibench.serve.models import Receipt
 
 T = TypeVar("T")
 Body = TypeVar("Body", Receipt, Solution)
 
 # Long enough for a server to be started again.
-_PATIENCE_S = 120
+_RECONNECT_S = 120
 _PAUSE_S = 1.0
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class _Busy(Exception):
-    """The server is there, and asks for the request again later."""
+    """The server's queue is full, so the request has to be repeated."""
 
 
 class Client:
@@ -58,7 +58,7 @@ class Client:
             # A proxy cannot reach this machine's loopback, and must not see the token.
             trust_env=self._url.host not in _LOOPBACK,
         )
-        self._on_notice, self._heard_at = on_notice, -math.inf
+        self._on_notice, self._last_reply_at = on_notice, -math.inf
 
     def __enter__(self) -> Self:
         return self
@@ -67,10 +67,10 @@ class Client:
         self._http.close()
 
     def find_solution(self, given: str, definition: str | None) -> Solution:
-        """A path here, or else the name of a solution that the server has."""
+        """Takes a local path, or else the name of a solution that the server has."""
         if os.path.exists(given) or os.sep in given:
             return load_solution(Path(given), default_definition=definition)
-        return self._ask(Solution, "GET", f"/solutions/{quote(given, safe='')}")
+        return self._request(Solution, "GET", f"/solutions/{quote(given, safe='')}")
 
     def evaluate(
         self,
@@ -95,7 +95,7 @@ class Client:
             for solution in {(one.name, one.hash): one for one in solutions}.values():
                 body = asked | {"solution": solution.to_dict()}
                 headers = {"Idempotency-Key": uuid.uuid4().hex}
-                receipt = self._ask(Receipt, "POST", "/evaluate", json=body, headers=headers)
+                receipt = self._request(Receipt, "POST", "/evaluate", json=body, headers=headers)
                 open_ids.append(receipt.task_id)
                 if save and not receipt.will_be_saved:
                     self._on_notice(f"the server will not save the traces of {solution.name}")
@@ -118,7 +118,7 @@ class Client:
             with self._http.stream("GET", f"/tasks/{id}/events") as response:
                 self._check(response)
                 for task in map(orjson.loads, _event_data(response)):
-                    self._heard_at = time.monotonic()
+                    self._last_reply_at = time.monotonic()
                     traces = list(map(Trace.model_validate, task["traces"] or ()))
                     results[earlier + task.get("finished", len(traces)) - len(traces) :] = traces
                     results.total = count * task["total"]
@@ -127,21 +127,21 @@ class Client:
                         return dict(task)
             raise httpx.ReadError("the server closed the connection")
 
-        task = self._persist(listen)
+        task = self._retry(listen)
         skips = [Skip(**fields) for fields in task["skipped"]]
         if task["error"] and all(skip.cause != task["error"] for skip in skips):
             skips.append(Skip(task["solution"], [], task["error"], is_fault=True))
         results.skipped += [skip for skip in skips if skip not in results.skipped]
 
-    def _ask(self, reply: type[Body], method: str, path: str, **options: Any) -> Body:
+    def _request(self, reply: type[Body], method: str, path: str, **options: Any) -> Body:
         def attempt() -> Body:
             response = self._http.request(method, path, **options)
             self._check(response)
             return reply.model_validate_json(response.content)
 
-        return self._persist(attempt)
+        return self._retry(attempt)
 
-    def _persist(self, attempt: Callable[[], T]) -> T:
+    def _retry(self, attempt: Callable[[], T]) -> T:
         """Waits out a full queue, and a restart of a server that has answered before."""
         told = None
         while True:
@@ -151,7 +151,7 @@ class Client:
                 cause = str(busy)
             except httpx.TransportError as error:
                 cause = f"cannot reach {self._url}"
-                if time.monotonic() > self._heard_at + _PATIENCE_S:
+                if time.monotonic() > self._last_reply_at + _RECONNECT_S:
                     raise FibenchError(f"{cause}: {error}") from None
             except ValueError:
                 raise FibenchError(f"{self._url} does not answer as `fibench serve` does") from None
@@ -163,7 +163,7 @@ class Client:
     def _check(self, response: httpx.Response) -> None:
         if response.status_code in (502, 504):
             raise httpx.ReadError(response.reason_phrase)
-        self._heard_at = time.monotonic()
+        self._last_reply_at = time.monotonic()
         if response.is_success:
             return
         try:
@@ -178,7 +178,7 @@ class Client:
 
 
 def _event_data(response: httpx.Response) -> Iterator[bytes]:
-    """httpx's own lines also end at Unicode's separators, which a log may hold."""
+    """Splits at newlines only. httpx also splits at Unicode's separators, which a log may hold."""
     unended: list[bytes] = []
     for chunk in response.iter_bytes():
         first, *others = chunk.split(b"\n")

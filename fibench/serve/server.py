@@ -1,4 +1,4 @@
-"""The serving process, from its socket to its end."""
+"""Opens the store and the socket, and runs the HTTP server."""
 
 import signal
 import socket
@@ -10,11 +10,10 @@ import uvicorn
 from fibench.errors import FibenchError
 from fibench.evaluation.config import check_config
 from fibench.evaluation.evaluator import Evaluator
-from fibench.serve.app import make_app
-from fibench.serve.ledger import Ledger
+from fibench.serve.policy import Policy
+from fibench.serve.routes import make_app
 from fibench.serve.service import Service
 from fibench.serve.store import Store
-from fibench.serve.terms import Rules
 
 _GRACE_S = 3
 
@@ -30,36 +29,29 @@ class _Server(uvicorn.Server):
 
 def serve(
     evaluator: Evaluator,
-    rules: Rules,
-    *,
-    host: str,
-    port: int,
+    policy: Policy,
+    address: tuple[str, int],
     token: str,
-    max_body_bytes: int,
-    max_queue: int,
     on_ready: Callable[[str], None],
     on_notice: Callable[[str], None],
 ) -> None:
-    """Until a signal or `/shutdown`. `on_ready` gets the URL once a device is warm."""
+    """Runs until a signal or `/shutdown`. `on_ready` gets the URL once a device is warm."""
 
     def stop() -> None:
         server.should_exit = True
 
-    # A fault in the config is the owner's to see, and must fail no task that is waiting.
-    if rules.config:
-        check_config(rules.config, evaluator.dataset)
+    # A faulty config must stop the server here, and not fail the tasks that are waiting.
+    if policy.config:
+        check_config(policy.config, evaluator.dataset)
     for problem in evaluator.dataset.new_problems():
         on_notice(problem)
     with (
         closing(Store(evaluator.dataset.root)) as store,
-        _listen(host, port) as listener,
-        closing(
-            Service(evaluator, Ledger(store, max_queue, on_notice), rules, on_notice)
-        ) as service,
+        _listen(*address) as listener,
+        closing(Service(evaluator, store, policy, on_notice)) as service,
     ):
-        app = make_app(service, token, max_body_bytes, stop)
         config = uvicorn.Config(
-            app,
+            make_app(service, token, stop),
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -71,8 +63,8 @@ def serve(
         server = _Server(config)
         server.service = service
         _ = evaluator.environment
-        address, port = listener.getsockname()[:2]
-        on_ready(f"http://{f'[{address}]' if ':' in address else address}:{port}")
+        host, port = listener.getsockname()[:2]
+        on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}")
         # uvicorn raises the signal again once it has stopped, which would skip the closing above.
         signal.signal(signal.SIGTERM, lambda *_: stop())
         server.run([listener])
@@ -84,6 +76,6 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
         raise FibenchError(f"cannot listen on {host}, port {port}: {error}") from None
-    # Connections inherit it. Without it, the body of each reply waits 40 ms behind its head.
+    # Connections inherit it. Without it, each reply's body comes 40 ms after its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,4 +1,4 @@
-"""Tasks and their results in SQLite, from where each trace reaches the dataset exactly once."""
+"""Keeps tasks and their results in SQLite, and appends each trace to the dataset exactly once."""
 
 import sqlite3
 from dataclasses import astuple
@@ -7,7 +7,7 @@ from pathlib import Path
 from fibench.dataset.dataset import STATE_FOLDER
 from fibench.dataset.writing import append_lines, sync_folder, write_file
 from fibench.errors import FibenchError
-from fibench.serve.task import Ticket
+from fibench.serve.task import TaskRecord
 
 _FORMAT = 1
 _SCHEMA = f"""
@@ -25,7 +25,7 @@ COMMIT;
 
 
 class Store:
-    """One thread uses it at a time."""
+    """Not thread-safe: `TaskQueue` holds its lock around every call."""
 
     def __init__(self, root: Path) -> None:
         self._root, folder = root, root / STATE_FOLDER
@@ -54,22 +54,22 @@ class Store:
         if version > _FORMAT:
             self.close()
             raise FibenchError(f"{path} was written by a later fibench; upgrade to open it")
-        self._may_be_filed = {id for (id,) in self._db.execute("SELECT id FROM unfiled")}
+        self._maybe_appended = {id for (id,) in self._db.execute("SELECT id FROM unfiled")}
 
     def close(self) -> None:
         self._db.close()
 
-    def add(self, ticket: Ticket, submission: bytes) -> None:
+    def add(self, record: TaskRecord, submission: bytes) -> None:
         with self._db:
-            row = (*astuple(ticket), submission)
+            row = (*astuple(record), submission)
             self._db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
 
-    def unfinished(self) -> list[Ticket]:
+    def unfinished(self) -> list[TaskRecord]:
         rows = self._db.execute(
             "SELECT id, address, author, definition, solution, terms, total FROM tasks "
             "WHERE id NOT IN (SELECT id FROM results) ORDER BY rowid"
         )
-        return [Ticket(*row) for row in rows]
+        return [TaskRecord(*row) for row in rows]
 
     def submission(self, id: str) -> bytes | None:
         return self._one("SELECT submission FROM tasks WHERE id = ?", id)
@@ -81,28 +81,28 @@ class Store:
         return self._one("SELECT result FROM results WHERE id = ?", id)
 
     def finish(self, id: str, result: bytes, path: Path | None, lines: bytes) -> None:
-        """Records the result, and in the same transaction that `lines` are owed to `path`."""
+        """In one transaction, stores the result and the `lines` that are to go to `path`."""
         with self._db:
             self._db.execute("INSERT INTO results VALUES (?, ?)", (id, result))
             if path and lines:
-                owed = (id, str(path.relative_to(self._root)), lines)
-                self._db.execute("INSERT INTO unfiled VALUES (?, ?, ?)", owed)
+                row = (id, str(path.relative_to(self._root)), lines)
+                self._db.execute("INSERT INTO unfiled VALUES (?, ?, ?)", row)
 
-    def file_traces(self) -> list[str]:
-        """Appends what is owed. Returns why any of it is still owed."""
+    def append_traces(self) -> list[str]:
+        """Appends the stored lines to their files. Returns the errors of those that still wait."""
         faults = []
         for id, name, lines in self._db.execute("SELECT * FROM unfiled").fetchall():
             path = self._root / name
             try:
                 # A crash may have come between appending the lines and noting that.
-                if id in self._may_be_filed and path.exists():
+                if id in self._maybe_appended and path.exists():
                     lines = _absent(lines, path)
-                self._may_be_filed.add(id)
+                self._maybe_appended.add(id)
                 # They must be on the disk before the store forgets them, even if none is absent.
                 append_lines(path, lines, sync=True)
                 with self._db:
                     self._db.execute("DELETE FROM unfiled WHERE id = ?", [id])
-                self._may_be_filed.remove(id)
+                self._maybe_appended.remove(id)
             except (FibenchError, OSError, sqlite3.Error) as error:
                 faults.append(str(error))
         return faults
@@ -113,7 +113,7 @@ class Store:
 
 
 def _absent(lines: bytes, path: Path) -> bytes:
-    """A line holds a timestamp and a seed, so an equal one is the same trace."""
+    """The lines that the file lacks. Each has a timestamp and a seed, so none occurs twice."""
     missing = dict.fromkeys(lines.splitlines())
     with path.open("rb") as file:
         for line in file:

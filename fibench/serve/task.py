@@ -1,4 +1,4 @@
-"""An accepted submission, for as long as it has no result."""
+"""A task is an accepted submission. It is held in memory until it has a result."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -8,57 +8,57 @@ from typing import Any
 import orjson
 
 from fibench.evaluation.protocol import Skip
-from fibench.serve.bodies import State
+from fibench.serve.models import State
 
 
 @dataclass(frozen=True)
-class Ticket:
-    """All that is needed to queue a task. Its sources wait on disk."""
+class TaskRecord:
+    """The columns that are needed to queue a task. Its sources stay in the store."""
 
     id: str
     address: str
     author: str
     definition: str
     solution: str
-    terms: str
-    """A hash of the definition, workloads, settings and seed. Equal ones can share a job."""
+    spec_hash: str
+    """Covers the definition, workloads, settings and seed. Equal ones can share a batch."""
     total: int
 
 
 @dataclass(eq=False)
 class Task:
-    ticket: Ticket
+    record: TaskRecord
     status: State = "pending"
     traces: list[bytes] = field(default_factory=list)
-    """Lines of JSONL."""
+    """As lines of JSONL."""
     skipped: list[Skip] = field(default_factory=list)
     error: str | None = None
     traces_path: Path | None = None
     """Where its traces will be appended, if anywhere."""
-    goes_alone: bool = False
-    """It was in a job that faulted, and may be the cause."""
-    keeps_to_its_own: bool = False
-    """A cancellation stopped its job. It shares no other with a stranger, who could do so again."""
+    runs_alone: bool = False
+    """Its batch failed as a whole, and it may be the cause."""
+    avoids_other_clients: bool = False
+    """A cancellation stopped its batch. Other clients must not be able to do that again."""
     listeners: set[Callable[[], object]] = field(default_factory=set)
 
     @property
-    def is_over(self) -> bool:
+    def is_finished(self) -> bool:
         return self.status in ("completed", "failed")
 
     def to_json(self, *, traces_from: int = 0, **changes: Any) -> bytes:
-        ticket = self.ticket
+        record = self.record
         view = {
-            "task_id": ticket.id,
+            "task_id": record.id,
             "status": self.status,
-            "definition": ticket.definition,
-            "solution": ticket.solution,
+            "definition": record.definition,
+            "solution": record.solution,
             "traces": [orjson.Fragment(line[:-1]) for line in self.traces[traces_from:]] or None,
             "error": self.error,
             "skipped": list(map(asdict, self.skipped)),
-            "total": ticket.total,
+            "total": record.total,
         }
         return orjson.dumps(view | changes)
 
-    def announce(self) -> None:
+    def notify(self) -> None:
         for listener in list(self.listeners):
             listener()

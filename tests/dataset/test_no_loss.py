@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import resource
 import shutil
 from pathlib import Path
 
@@ -126,6 +127,21 @@ def test_a_merge_that_is_killed_anywhere_can_be_run_again(tmp_path, is_new):
         assert merge(sources[not is_new :], stopped, keep_both=True).is_whole
         assert contents(stopped) == contents(whole), step
     assert step > 10
+
+
+def test_a_merge_that_runs_out_of_room_can_be_run_again(tmp_path):
+    sources, limits = two_sources(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    merge(sources, tmp_path / "whole", keep_both=True)
+    largest = max(map(len, contents(tmp_path / "whole").values()))
+    for room in range(0, largest, largest // 8):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(FibenchError, match="File too large"):
+                merge(sources, tmp_path / f"room{room}", keep_both=True)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert merge(sources, tmp_path / f"room{room}", keep_both=True).is_whole
+        assert contents(tmp_path / f"room{room}") == contents(tmp_path / "whole")
 
 
 def test_a_merge_replaces_no_file_that_the_output_does_not_refer_to(tmp_path):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from fibench import FibenchError
-from fibench.evaluation.config import check_config, config_layers
+from fibench.evaluation.config import check_config, effective_settings
+from fibench.schema import Settings
 from tests.support.toys import DOUBLE, HONEST_DOUBLE, solve, workload, write_dataset
 
 
@@ -48,7 +49,7 @@ def test_an_entry_for_another_dataset_is_only_reported(dataset, name):
 
 
 def test_nested_and_flat_tolerances_both_count(dataset):
-    (top,) = config_layers(config("tolerance: {rtol: 0.1}\natol: 0.2"), DOUBLE)
+    top = effective_settings(DOUBLE, Settings(), config("tolerance: {rtol: 0.1}\natol: 0.2"))
     assert (top.tolerance.rtol, top.tolerance.atol) == (0.1, 0.2)
 
 
@@ -58,7 +59,7 @@ def test_a_pipe_holds_for_every_definition():
         with open(writer, "w") as file:
             file.write("timeout: 7")
         for _ in range(2):
-            assert config_layers(Path(f"/dev/fd/{reader}"), DOUBLE)[0].timeout == 7
+            assert effective_settings(DOUBLE, Settings(), Path(f"/dev/fd/{reader}")).timeout == 7
 
 
 @pytest.mark.parametrize(

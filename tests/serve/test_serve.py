@@ -5,9 +5,11 @@ import json
 import os
 import re
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
@@ -18,10 +20,10 @@ import pytest
 from fibench import Dataset, Definition, Trace, Workload, load_traces
 from fibench.dataset.writing import append_lines, write_file
 from fibench.evaluation.confinement import confinement_gap
-from fibench.serve.board import Board
 from fibench.serve.client import Client
+from fibench.serve.leaderboard import LeaderboardCache
 from fibench.serve.store import Store
-from fibench.serve.task import Ticket
+from fibench.serve.task import TaskRecord
 from tests.support.manual import ROOT, examples
 from tests.support.servers import CRASHES, HANGS, TOKEN, Server, by, eventually, is_alive, soak
 from tests.support.toys import (
@@ -193,7 +195,7 @@ def test_client_that_cancels_its_hangs_pays_for_them_and_starves_nobody(server):
     server.wait_until_running(flood[0])
     # The first cannot share a job with the hangs, and the second can.
     own = [server.submit(by("patient", slow), workloads=only) for only in (["rows=1"], None)]
-    # Turns go by time used, so on a busy machine the patient client waits more rounds.
+    # Tasks go by time used, so on a busy machine the patient client waits more rounds.
     for turn, id in enumerate(flood):
         if turn > 60 or all(server.task(one, 0)["status"] == "completed" for one in own):
             break
@@ -237,7 +239,7 @@ def test_viewers_of_the_leaderboard_share_a_rendering_and_one_thread(tmp_path):
     write_file(traces := dataset.traces_path(DOUBLE, "ann"), b"")
     threads = []
 
-    class Busy(Board):
+    class Busy(LeaderboardCache):
         def _render(self):
             append_lines(traces, b"a result arrives meanwhile\n")
             threads.append(threading.active_count())
@@ -456,15 +458,39 @@ def test_each_submission_has_one_result_across_a_kill(tmp_path):
 @pytest.mark.parametrize("written", [b"", b"one\n", b"one\ntwo\n"])
 def test_crash_while_appending_neither_loses_nor_doubles_a_trace(tmp_path, written):
     store, path = Store(tmp_path), Path(tmp_path, "traces.jsonl")
-    store.add(Ticket("id", "", "", "", "", "", 2), b"{}")
+    store.add(TaskRecord("id", "", "", "", "", "", 2), b"{}")
     store.finish("id", b"result", path, b"one\ntwo\n")
     store.close()
     path.write_bytes(written)
     for _ in range(2):
         store = Store(tmp_path)
-        assert (store.file_traces(), store.unfinished(), store.result("id")) == ([], [], b"result")
+        assert (store.append_traces(), store.unfinished(), store.result("id")) == (
+            [],
+            [],
+            b"result",
+        )
         store.close()
     assert path.read_bytes() == b"one\ntwo\n"
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path):
+    (tmp_path / ".fibench").mkdir()
+    with closing(sqlite3.connect(tmp_path / ".fibench/tasks.sqlite")) as stored:
+        stored.executescript("""
+            CREATE TABLE tasks (id TEXT PRIMARY KEY, address TEXT, author TEXT, definition TEXT,
+                solution TEXT, terms TEXT, total INTEGER, submission BLOB);
+            CREATE TABLE results (id TEXT PRIMARY KEY, result BLOB);
+            CREATE TABLE unfiled (id TEXT PRIMARY KEY, path TEXT, lines BLOB);
+            INSERT INTO tasks VALUES ('open', '::1', 'ann', 'double', 'toy', 'hash', 3, x'7b7d');
+            INSERT INTO results VALUES ('done', x'5b5d');
+            INSERT INTO unfiled VALUES ('done', 'traces/t.jsonl', x'310a');
+            PRAGMA user_version = 1;
+        """)
+    with closing(Store(tmp_path)) as store:
+        assert store.unfinished() == [TaskRecord("open", "::1", "ann", "double", "toy", "hash", 3)]
+        assert (store.submission_of("toy"), store.result("done")) == (b"{}", b"[]")
+        assert store.append_traces() == []
+    assert (tmp_path / "traces/t.jsonl").read_text() == "1\n"
 
 
 def test_the_store_syncs_each_commit_and_the_traces_that_it_forgets(tmp_path, monkeypatch):
@@ -472,7 +498,7 @@ def test_the_store_syncs_each_commit_and_the_traces_that_it_forgets(tmp_path, mo
     assert store._db.execute("PRAGMA synchronous").fetchone() == (2,)
     monkeypatch.setattr(os, "fsync", lambda fd: (synced.add(os.fstat(fd).st_ino), fsync(fd)))
     store.finish("id", b"result", path, b"one\n")
-    assert store.file_traces() == []
+    assert store.append_traces() == []
     store.close()
     assert synced == {one.stat().st_ino for one in (path, *path.parents[:2])}
 

@@ -1,4 +1,4 @@
-"""The routes. Those that may read the dataset are plain functions, which get a thread."""
+"""The routes. Those that may read the dataset are not async, so FastAPI gives each a thread."""
 
 import asyncio
 import json
@@ -15,17 +15,17 @@ from fastapi.security import HTTPBearer
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from fibench.schema import Definition, Record, Solution, Workload
-from fibench.serve import bodies
-from fibench.serve.board import Board
-from fibench.serve.bodies import MOST_WAIT_S, Refusal, TaskView
-from fibench.serve.gate import Gate
+from fibench.serve import models
+from fibench.serve.auth import AuthMiddleware
+from fibench.serve.leaderboard import LeaderboardCache
+from fibench.serve.models import MAX_WAIT_S, HTTPError, TaskView
 from fibench.serve.service import Service
 from fibench.serve.task import Task
 from fibench.version import __version__
 
 _KEEP_ALIVE_S = 15
-_MOST_FAULTS_NAMED = 20
-_LONGEST = 1000
+_MAX_FAULTS = 20
+_MAX_MESSAGE = 1000
 
 
 class _AnyText(PathConvertor):
@@ -37,15 +37,13 @@ class _AnyText(PathConvertor):
 register_url_convertor("text", _AnyText())
 
 
-def make_app(
-    service: Service, token: str, max_body_bytes: int, stop: Callable[[], None]
-) -> FastAPI:
-    # The gate enforces the token. This only tells OpenAPI of it.
+def make_app(service: Service, token: str, stop: Callable[[], None]) -> FastAPI:
+    # The middleware enforces the token. This only tells OpenAPI of it.
     bearer = Depends(HTTPBearer(auto_error=False))
     app = FastAPI(title="fibench", version=__version__, dependencies=[bearer], redoc_url=None)
-    app.add_middleware(Gate, token=token, max_body_bytes=max_body_bytes)
-    for kind in (Refusal, RequestValidationError, sqlite3.Error):
-        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(AuthMiddleware, token=token, max_body_bytes=service.policy.max_body_bytes)
+    for kind in (HTTPError, RequestValidationError, sqlite3.Error):
+        app.add_exception_handler(kind, _error_response)
     _add_task_routes(app, service)
     _add_dataset_routes(app, service)
 
@@ -60,13 +58,13 @@ def make_app(
         return {"name": "fibench", "version": __version__, "docs": "/docs", "endpoints": endpoints}
 
     @app.get("/health")
-    def health() -> bodies.Health:
+    def health() -> models.Health:
         """The devices and the queue. It needs no token."""
         devices = service.evaluator.devices
-        return bodies.Health(
+        return models.Health(
             status="ok" if any(device.is_healthy for device in devices) else "unavailable",
-            workers=[bodies.WorkerInfo(device=d.name, healthy=d.is_healthy) for d in devices],
-            queue_size=service.ledger.turns.waiting,
+            workers=[models.WorkerInfo(device=d.name, healthy=d.is_healthy) for d in devices],
+            queue_size=service.queue.scheduler.waiting,
         )
 
     @app.post("/shutdown")
@@ -79,26 +77,26 @@ def make_app(
 
 
 def _add_task_routes(app: FastAPI, service: Service) -> None:
-    ledger = service.ledger
+    queue = service.queue
 
     @app.post("/evaluate")
     def evaluate(
-        submission: bodies.Submission,
+        submission: models.Submission,
         request: Request,
         idempotency_key: Annotated[str | None, Header(max_length=240)] = None,
-    ) -> bodies.Receipt:
+    ) -> models.Receipt:
         """Queues a solution."""
         address = request.client.host if request.client else ""
         return service.submit(submission, address, idempotency_key)
 
     @app.post("/tasks/batch", response_model=list[TaskView])
-    async def tasks(batch: bodies.Batch) -> Response:
+    async def tasks(batch: models.TaskIds) -> Response:
         """Several tasks, once all are over or `timeout` seconds have passed."""
         return _json(b"[%b]" % b",".join(await awaited(batch.task_ids, batch.timeout)))
 
     @app.get("/tasks/{task_id}", response_model=TaskView)
     async def task(
-        task_id: str, timeout: Annotated[float, Query(ge=0, le=MOST_WAIT_S)] = 0
+        task_id: str, timeout: Annotated[float, Query(ge=0, le=MAX_WAIT_S)] = 0
     ) -> Response:
         """A task, once it is over or `timeout` seconds have passed."""
         return _json((await awaited([task_id], timeout))[0])
@@ -106,84 +104,84 @@ def _add_task_routes(app: FastAPI, service: Service) -> None:
     @app.delete("/tasks/{task_id}", response_model=TaskView)
     async def cancel(task_id: str) -> Response:
         """Ends a task, which fails with the error `cancelled` and keeps its finished traces."""
-        if isinstance(found := ledger.find(task_id), Task):
-            ledger.finish(found, "cancelled")
-        return _json(ledger.view(found))
+        if isinstance(found := queue.find(task_id), Task):
+            queue.finish(found, "cancelled")
+        return _json(queue.view(found))
 
     @app.get("/tasks/{task_id}/events", response_class=StreamingResponse)
     async def events(task_id: str) -> Response:
         """Server-sent events: each `progress` has the new traces, and `result` the whole task."""
-        stream = progress(ledger.find(task_id))
+        stream = progress(queue.find(task_id))
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
 
     async def awaited(ids: list[str], seconds: float) -> list[bytes]:
-        found = {id: ledger.find(id) for id in dict.fromkeys(ids)}
+        found = {id: queue.find(id) for id in dict.fromkeys(ids)}
         with suppress(TimeoutError):
-            async with asyncio.timeout(min(seconds, MOST_WAIT_S)):
+            async with asyncio.timeout(min(seconds, MAX_WAIT_S)):
                 for task in (task for task in found.values() if isinstance(task, Task)):
-                    with _watching(task, lambda task: task.is_over or service.is_closing()) as over:
-                        if not (task.is_over or service.is_closing()):
+                    with _watching(
+                        task, lambda task: task.is_finished or service.is_closing()
+                    ) as over:
+                        if not (task.is_finished or service.is_closing()):
                             await over.wait()
-        views = {id: ledger.view(task) for id, task in found.items()}
+        views = {id: queue.view(task) for id, task in found.items()}
         return [views[id] for id in ids]
 
     async def progress(task: Task | bytes) -> AsyncIterator[bytes]:
         if isinstance(task, Task):
             traces, sent = task.traces, 0
             with _watching(task, lambda _: True) as changed:
-                while not task.is_over:
+                while not task.is_finished:
                     if service.is_closing():
                         return
                     changed.clear()
-                    with ledger.lock:
+                    with queue.lock:
                         # A task that was put back has a new list.
                         sent = sent if task.traces is traces else 0
                         update = task.to_json(traces_from=sent, finished=len(task.traces))
                         traces, sent = task.traces, len(task.traces)
                     yield b"event: progress\ndata: %b\n\n" % update
                     with suppress(TimeoutError):
-                        if not task.is_over:
+                        if not task.is_finished:
                             await asyncio.wait_for(changed.wait(), _KEEP_ALIVE_S)
-        yield b"event: result\ndata: %b\n\n" % ledger.view(task)
+        yield b"event: result\ndata: %b\n\n" % queue.view(task)
 
 
 def _add_dataset_routes(app: FastAPI, service: Service) -> None:
-    shelf, board = (
-        service.shelf,
-        Board(service.evaluator.dataset, allow_loose=service.rules.allow_loose),
-    )
+    cache = service.cache
+    board = LeaderboardCache(cache.dataset, allow_loose=service.policy.allow_loose)
 
     @app.get("/definitions")
-    def definitions() -> list[bodies.DefinitionInfo]:
+    def definitions() -> list[models.DefinitionInfo]:
         """The name and description of each definition."""
-        every = shelf.definitions().values()
-        return [bodies.DefinitionInfo(name=one.name, description=one.description) for one in every]
+        every = cache.definitions().values()
+        return [models.DefinitionInfo(name=one.name, description=one.description) for one in every]
 
     @app.get("/definitions/{name}", response_model=Definition)
     def definition(name: str) -> Response:
         """A definition."""
-        return _whole(shelf.definition(name))
+        return _with_defaults(cache.definition(name))
 
     @app.get("/definitions/{name}/workloads", response_model=list[Workload])
     def workloads(name: str) -> Response:
         """A definition's workloads."""
-        return _json(b"[%b]" % b",".join(one.to_json() for one in shelf.workloads(name)))
+        return _json(b"[%b]" % b",".join(one.to_json() for one in cache.workloads(name)))
 
     @app.get("/workloads/{uuid}", response_model=Workload)
     def workload(uuid: str) -> Response:
         """A workload of any definition."""
-        for name in shelf.definitions():
-            if found := next((one for one in shelf.workloads(name) if one.uuid == uuid), None):
-                return _whole(found)
-        raise Refusal(404, f"Workload not found: {uuid}")
+        for name in cache.definitions():
+            if found := next((one for one in cache.workloads(name) if one.uuid == uuid), None):
+                return _with_defaults(found)
+        raise HTTPError(404, f"Workload not found: {uuid}")
 
     @app.get("/solutions/{name:text}", response_model=Solution)
     def solution(name: str) -> Response:
         """A submitted solution by its normalized name, or one that is filed in the dataset."""
-        if submission := service.ledger.submission_of(name):
+        if submission := service.queue.submission_of(name):
             return _json(submission.solution.to_json())
-        return _json(shelf.solution(name).to_json())
+        return _json(cache.solution(name).to_json())
 
     @app.get("/leaderboard", response_class=HTMLResponse)
     async def leaderboard() -> Response:
@@ -211,19 +209,21 @@ def _json(content: bytes) -> Response:
     return Response(content, media_type="application/json")
 
 
-def _whole(record: Record) -> Response:
-    """With its defaults, which FlashInfer-Bench's clients may look up by key."""
+def _with_defaults(record: Record) -> Response:
+    """FlashInfer-Bench's clients may look up a key that was left at its default."""
     return JSONResponse(record.model_dump(mode="json"))
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _error_response(_: Request, error: Exception) -> Response:
     detail: object
     if isinstance(error, RequestValidationError):
         # FastAPI would echo the input, which may be large, or no valid JSON.
-        faults = error.errors()[:_MOST_FAULTS_NAMED]
+        faults = error.errors()[:_MAX_FAULTS]
         status = 422
-        detail = [{"type": f["type"], "loc": f["loc"], "msg": f["msg"][:_LONGEST]} for f in faults]
-    elif isinstance(error, Refusal):
+        detail = [
+            {"type": f["type"], "loc": f["loc"], "msg": f["msg"][:_MAX_MESSAGE]} for f in faults
+        ]
+    elif isinstance(error, HTTPError):
         status, detail = error.status, str(error)
     else:
         status, detail = 503, f"the server cannot use its task file: {error}"

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
-class Gate:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, token: str, max_body_bytes: int) -> None:
         self._app, self._token, self._most = app, token.encode(), max_body_bytes
         self._too_large = f"the body is larger than the limit of {max_body_bytes / 2**20:g} MiB"
@@ -28,7 +28,7 @@ class Gate:
 
         app: ASGIApp = self._app
         is_get = scope["method"] == "GET"
-        if not (is_get and scope["path"] == "/health") and not self._admits(headers, is_get):
+        if not (is_get and scope["path"] == "/health") and not self._is_authorized(headers, is_get):
             detail = "send the server's token as `Authorization: Bearer TOKEN`"
             is_browser = is_get and "text/html" in headers.get("accept", "")
             challenge = (
@@ -39,7 +39,7 @@ class Gate:
             app = JSONResponse({"detail": self._too_large}, 413)
         await app(scope, counted, send)
 
-    def _admits(self, headers: Headers, is_get: bool) -> bool:
+    def _is_authorized(self, headers: Headers, is_get: bool) -> bool:
         scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
         # A browser adds a password to the requests of other sites too, so it may only read.
         if scheme.lower() == b"basic" and is_get:

@@ -13,15 +13,14 @@ import fibench
 from fibench.build.imports import fingerprints
 from fibench.dataset import Dataset
 from fibench.dataset.dataset import FOLDERS, STATE_FOLDER
-from fibench.dataset.index import stamp
-from fibench.serve.bodies import Refusal
-from fibench.serve.shelf import folder_stamps
+from fibench.serve.dataset_cache import folder_stamps
+from fibench.serve.models import HTTPError
 
 _EMPTY = b"<!doctype html><title>fibench</title><p>There are no results yet."
 _IMPORTS, _KEY = re.compile(rb'"imports": ?\{([^}]*)'), re.compile(rb'"([^"]+)":')
 
 
-class Board:
+class LeaderboardCache:
     def __init__(self, dataset: Dataset, *, allow_loose: bool = False) -> None:
         self._dataset, self._allow_loose, self._lock = dataset, allow_loose, asyncio.Lock()
         self._stamps: object = None
@@ -30,7 +29,7 @@ class Board:
         self._page, self._current_at = b"", -math.inf
 
     async def page(self) -> bytes:
-        """Those who wait share the next rendering, and hold none of the other routes' threads."""
+        """Waiting requests share the next rendering, and take no thread from the other routes."""
         asked_at = time.monotonic()
         async with self._lock:
             if self._current_at <= asked_at:
@@ -38,10 +37,8 @@ class Board:
             return self._page
 
     def _refresh(self) -> None:
-        now = time.monotonic()
-        dataset = self._dataset
-        blobs = [(path, stamp(path)) for path in sorted((dataset.root / "blob").rglob("*"))]
-        stamps = (folder_stamps(dataset, *FOLDERS), blobs)
+        now, dataset = time.monotonic(), self._dataset
+        stamps = folder_stamps(dataset, *FOLDERS, "blob")
         if stamps != self._stamps:
             self._packages = _imported_packages(dataset)
         digests = fingerprints(self._packages, installed=False)
@@ -50,7 +47,7 @@ class Board:
         self._stamps, self._digests, self._current_at = stamps, digests, now
 
     def _render(self) -> bytes:
-        """In a process of its own, since ranking would hold this one's interpreter for seconds."""
+        """Runs `fibench report`, since ranking in this process would stall it for seconds."""
         root = self._dataset.root.absolute()
         path = root / STATE_FOLDER / "leaderboard.html"
         command = [sys.executable, "-m", "fibench", "report", "--dataset", root, "--html", path]
@@ -58,7 +55,7 @@ class Board:
         home = Path(fibench.__file__).parents[1]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=home)
         if done.returncode:
-            raise Refusal(500, done.stderr.strip().rpartition("\n")[2])
+            raise HTTPError(500, done.stderr.strip().rpartition("\n")[2])
         return path.read_bytes()
 
 

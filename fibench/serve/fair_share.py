@@ -1,11 +1,11 @@
-"""Whose tasks go next: those of whoever has had the least of the devices' time.
+"""Picks the next tasks, from the client that has had the least device time.
 
-Time is shared among addresses, and an address's time among its authors. So a flood delays a
-newcomer by little, even if it hangs, or gives each submission another author.
+Time is shared among addresses, and an address's time among its authors. So a flood delays a new
+client only a little, even if its tasks hang or each names another author.
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heapreplace
 
@@ -13,8 +13,8 @@ from fibench.serve.task import Task
 
 SLICE_S = 5.0
 """How far a client may get ahead of one that is waiting."""
-# What a task is taken to cost while a job is put together.
-_GUESS_S = 0.25
+# The assumed cost of a task, while a batch is being chosen.
+_ESTIMATED_TASK_S = 0.25
 
 
 @dataclass
@@ -25,8 +25,8 @@ class _Account:
     authors: dict[str, "_Account"] = field(default_factory=dict)
 
 
-class Turns:
-    """One thread uses it at a time."""
+class FairShareScheduler:
+    """Not thread-safe: `TaskQueue` holds its lock around every call."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -41,8 +41,8 @@ class Turns:
         return self._open_tasks + host.open_tasks + own.open_tasks < self._capacity
 
     def add(self, task: Task) -> None:
-        host = _join(self._addresses, task.ticket.address)
-        _join(host.authors, task.ticket.author).waiting.append(task)
+        host = _join(self._addresses, task.record.address)
+        _join(host.authors, task.record.author).waiting.append(task)
         self._open_tasks += 1
         self.waiting += 1
 
@@ -52,9 +52,9 @@ class Turns:
 
     def charge(self, task: Task, seconds: float) -> None:
         """A cancelled task is charged too, though its client may have left."""
-        if host := self._addresses.get(task.ticket.address):
+        if host := self._addresses.get(task.record.address):
             host.used_s += seconds
-            if own := host.authors.get(task.ticket.author):
+            if own := host.authors.get(task.record.author):
                 own.used_s += seconds
 
     def remove(self, task: Task, *, is_waiting: bool) -> None:
@@ -69,7 +69,7 @@ class Turns:
             self._addresses.clear()
 
     def take(self, most: int) -> list[Task]:
-        """The next task, and others that can share its job without jumping the queue by much."""
+        """The next task, and others that can share its batch without jumping the queue by much."""
         hosts: list[tuple[float, int, list[tuple[float, int, _Account]]]] = []
         for order, host in enumerate(self._addresses.values()):
             if authors := [
@@ -91,34 +91,31 @@ class Turns:
                 heappop(authors)
                 continue
             taken.append(own.waiting.popleft())
-            heapreplace(authors, (own_s + _GUESS_S, index, own))
-            heapreplace(hosts, (host_s + _GUESS_S, order, authors))
+            heapreplace(authors, (own_s + _ESTIMATED_TASK_S, index, own))
+            heapreplace(hosts, (host_s + _ESTIMATED_TASK_S, order, authors))
         self.waiting -= len(taken)
         return taken
 
     def is_overdue(self, running: Collection[Task]) -> bool:
-        """Whether someone is waiting who is owed time by any client of these tasks."""
+        """Whether a client of these tasks is more than a slice ahead of one that is waiting."""
         accounts = [self._accounts(task) for task in running]
         served = {id(own) for _, own in accounts}
         return any(
             (own.used_s - other.used_s if host is other_host else host.used_s - other_host.used_s)
             > SLICE_S
-            for other_host, other in self._waiting_clients()
-            if id(other) not in served
+            for other_host in self._addresses.values()
+            for other in other_host.authors.values()
+            if other.waiting and id(other) not in served
             for host, own in accounts
         )
 
-    def _waiting_clients(self) -> Iterator[tuple[_Account, _Account]]:
-        for host in self._addresses.values():
-            yield from ((host, own) for own in host.authors.values() if own.waiting)
-
     def _accounts(self, task: Task) -> tuple[_Account, _Account]:
-        host = self._addresses[task.ticket.address]
-        return host, host.authors[task.ticket.author]
+        host = self._addresses[task.record.address]
+        return host, host.authors[task.record.author]
 
 
 def _join(accounts: dict[str, _Account], name: str) -> _Account:
-    """Being away earns no credit, and clears no debt."""
+    """Adds a task to an account. One that was idle resumes no lower than the least active one."""
     account = accounts.get(name)
     if account is None or not account.open_tasks:
         least = min((a.used_s for a in accounts.values() if a.open_tasks), default=0)
@@ -129,16 +126,16 @@ def _join(accounts: dict[str, _Account], name: str) -> _Account:
     return account
 
 
-def _can_join(task: Task, job: list[Task]) -> bool:
-    """Traces are told apart by their solution's name."""
-    return not job or (
-        task.ticket.terms == job[0].ticket.terms
-        and not (task.goes_alone or job[0].goes_alone)
-        and all(task.ticket.solution != other.ticket.solution for other in job)
-        and not any(_keep_apart(task, other) for other in job)
+def _can_join(task: Task, batch: list[Task]) -> bool:
+    """A batch's solutions need different names, since only the name links a trace to its task."""
+    return not batch or (
+        task.record.spec_hash == batch[0].record.spec_hash
+        and not (task.runs_alone or batch[0].runs_alone)
+        and all(task.record.solution != other.record.solution for other in batch)
+        and not any(_keep_apart(task, other) for other in batch)
     )
 
 
 def _keep_apart(one: Task, other: Task) -> bool:
-    clients = {(task.ticket.address, task.ticket.author) for task in (one, other)}
-    return len(clients) > 1 and (one.keeps_to_its_own or other.keeps_to_its_own)
+    clients = {(task.record.address, task.record.author) for task in (one, other)}
+    return len(clients) > 1 and (one.avoids_other_clients or other.avoids_other_clients)

@@ -1,4 +1,4 @@
-"""What the routes take and give. FlashInfer-Bench's fields come first in each."""
+"""The bodies of requests and replies. FlashInfer-Bench's fields come first in each."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,9 +8,9 @@ from fibench.evaluation.protocol import Skip
 from fibench.schema import Solution, Trace
 from fibench.schema.record import HandWritten, Name
 
-MOST_WAIT_S = 3600
-_MOST_VALUES = 30_000
-_MOST_LEVELS = 32
+MAX_WAIT_S = 3600
+_MAX_VALUES = 30_000
+_MAX_DEPTH = 32
 _LONGEST_KEY_OR_PATH = 255
 Names = Annotated[list[Name], Field(max_length=10_000)]
 State = Literal["pending", "running", "completed", "failed"]
@@ -29,21 +29,21 @@ class Submission(HandWritten):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_sprawl(cls, body: Any) -> Any:
-        """Validating a body of some other shapes would hold up every client for minutes."""
+    def _limit_size(cls, body: Any) -> Any:
+        """Validating a very wide or deep body would hold up every client for minutes."""
         level, count = [body], 0
-        for _ in range(_MOST_LEVELS):
+        for _ in range(_MAX_DEPTH):
             lists = [value for value in level if isinstance(value, list)]
             objects = [value for value in level if isinstance(value, dict)]
             count += sum(map(len, (*lists, *objects)))
-            if count > _MOST_VALUES:
-                raise ValueError(f"a submission holds at most {_MOST_VALUES:,} values")
+            if count > _MAX_VALUES:
+                raise ValueError(f"a submission holds at most {_MAX_VALUES:,} values")
             names = (name for one in objects for name in (*one, str(one.get("path"))))
             if any(len(name) > _LONGEST_KEY_OR_PATH for name in names):
                 raise ValueError(f"a key or a path has at most {_LONGEST_KEY_OR_PATH} characters")
             level = [item for group in (*lists, *map(dict.values, objects)) for item in group]
         if level:
-            raise ValueError(f"a submission is nested at most {_MOST_LEVELS} deep")
+            raise ValueError(f"a submission is nested at most {_MAX_DEPTH} deep")
         return body
 
 
@@ -66,7 +66,7 @@ class TaskView(BaseModel):
     total: int = Field(description="How many workloads were asked for.")
 
 
-class Batch(BaseModel):
+class TaskIds(BaseModel):
     task_ids: Names
     timeout: float = Field(0, allow_inf_nan=False)
 
@@ -87,7 +87,7 @@ class Health(BaseModel):
     queue_size: int
 
 
-class Refusal(Exception):
+class HTTPError(Exception):
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(detail)
         self.status = status

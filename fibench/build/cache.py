@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import sys
 import time
@@ -9,11 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from fibench.build.toolchain import cpp_compiler, cuda_home
+from fibench.errors import FibenchError
 from fibench.schema import Environment, Solution
 from fibench.schema.record import digest
 
-_DAY_S = 86_400
-_KEPT_DAYS = 30
+MAX_SOLUTION_BYTES = 8 << 30
+ENTRY_BYTES = 4096
+"""The least that a file counts for, so that empty files cannot use up the disk's inodes."""
+_DEFAULT_LIMIT_GIB = 20
+_KEPT_S = 30 * 86_400
+# The limit is enforced once a minute, and at once after a build of this size.
+_NOTABLE_BYTES = 4 << 20
 # Compilers that do not simply follow HOME.
 _CACHE_VARIABLES = {
     "HOME": ".",
@@ -42,7 +49,7 @@ def cache_folder(solution: Solution, environment: Environment) -> Path:
     return cache_root() / "solutions" / key
 
 
-class Lease:
+class CacheLease:
     """Moves a solution's builds into the empty folder that a waiting worker may write to.
 
     A worker is confined before it knows its solution, and Landlock grants a folder by inode. So
@@ -52,37 +59,89 @@ class Lease:
 
     def __init__(self, cache: Path, granted: Path) -> None:
         cache.mkdir(parents=True, exist_ok=True)
-        self.folder = granted
+        self._cache, self.folder = cache, granted
         self._lock = (cache / "lock").open("w")
-        try:
+        with suppress(BlockingIOError, FileNotFoundError):
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return
-        self.folder = cache / "home"
-        if self.folder.exists():
-            self.folder.chmod(0o700)
-            for entry in list(self.folder.iterdir()):
+            for entry in list(cache.glob("home/*")):
                 entry.rename(granted / entry.name)
-        granted.rename(self.folder)
+            self.folder = granted.rename(cache / "home")
 
-    def close(self) -> None:
+    def unlock(self) -> None:
         self._lock.close()
 
+    def record_size(self) -> None:
+        """For when the worker has ended. Builds that have grown may push others out."""
+        with suppress(OSError):
+            before, size = _recorded_size(self._cache), folder_bytes(self._cache)
+            if size > MAX_SOLUTION_BYTES:
+                _evict(self._cache)
+            elif size != before:
+                (self._cache / "size").write_text(str(size))
+                prune(cache_root() / "solutions", at_once=size - before > _NOTABLE_BYTES)
 
-def prune_cache() -> None:
-    prune(cache_root(), "solutions/*/lock", "slots/*/tmp")
+
+def cache_limit() -> float:
+    text = os.environ.get("FIBENCH_CACHE_GIB") or str(_DEFAULT_LIMIT_GIB)
+    if not re.fullmatch(r"\d+\.?\d*", text):
+        raise FibenchError(f"FIBENCH_CACHE_GIB must be a number of GiB, such as 20, not {text!r}")
+    return float(text) * 2**30
 
 
-def prune(root: Path, *marks: str) -> None:
-    """Once a day, removes each folder in which a file of these patterns is a month old."""
+def prune(root: Path, *, at_once: bool = False) -> None:
+    """Removes the builds in `root` that are a month old, and the oldest ones beyond the limit."""
     stamp, now = root / "pruned", time.time()
-    if stamp.exists() and now - stamp.stat().st_mtime < _DAY_S:
+    if not root.exists() or (stamp.exists() and now < stamp.stat().st_mtime + 60 and not at_once):
         return
     stamp.touch()
-    for used in [path for mark in marks for path in root.glob(mark)]:
+    builds = []
+    for lock in root.glob("*/lock"):
         with suppress(OSError):
-            if now - used.stat().st_mtime > _KEPT_DAYS * _DAY_S:
-                shutil.rmtree(used.parent)
+            builds.append((lock.stat().st_mtime, lock.parent))
+    room = cache_limit()
+    for used_at, folder in sorted(builds, reverse=True):
+        room -= _recorded_size(folder) or folder_bytes(folder)
+        if room < 0 or now - used_at > _KEPT_S:
+            _evict(folder)
+
+
+def remove_old_scratch() -> None:
+    """A supervisor removes its scratch folder, unless the machine went down."""
+    for folder in cache_root().glob("slots/*"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _KEPT_S:
+                shutil.rmtree(folder)
+
+
+def folder_bytes(folder: Path) -> int:
+    """The disk that a folder takes. One that cannot be measured counts as over every limit."""
+    total, waiting = 0, [str(folder)]
+    while waiting:
+        try:
+            with os.scandir(waiting.pop()) as entries:
+                for entry in entries:
+                    with suppress(FileNotFoundError):
+                        blocks = entry.stat(follow_symlinks=False).st_blocks
+                        total += max(blocks * 512, ENTRY_BYTES)
+                        waiting += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            return MAX_SOLUTION_BYTES + 1
+    return total
+
+
+def _recorded_size(folder: Path) -> int:
+    with suppress(OSError, ValueError):
+        return int((folder / "size").read_text())
+    return 0
+
+
+def _evict(folder: Path) -> None:
+    """Leaves builds that are in use."""
+    with suppress(OSError, RecursionError), (folder / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder)
 
 
 def point_compilers_at(folder: Path) -> None:

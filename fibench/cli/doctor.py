@@ -13,9 +13,9 @@ import pynvml
 from fibench.build import toolchain
 from fibench.build.cache import cache_root
 from fibench.errors import FibenchError
-from fibench.evaluation.confinement import confinement_gap, landlock_version
 from fibench.evaluation.evaluator import evaluate
 from fibench.profiling.session import find_tool
+from fibench.sandbox.confinement import confinement_gap, landlock_version
 from fibench.schema import Definition, Evaluation, Solution, Workload
 from fibench.timing.nvml import query
 
@@ -65,9 +65,9 @@ def _cache() -> Finding:
 
 def _confinement() -> Finding:
     if gap := confinement_gap():
-        remedy = "use Linux 6.12 or later with landlock in its lsm= list, or a throwaway container"
+        remedy = "use libseccomp and Linux 6.12 or later with landlock in its lsm= list"
         return Finding("confinement", "limited", gap, remedy)
-    return Finding("confinement", "ok", f"Landlock version {landlock_version()}")
+    return Finding("confinement", "ok", f"Landlock version {landlock_version()}, and seccomp")
 
 
 def _compilers() -> Iterator[Finding]:

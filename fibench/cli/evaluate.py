@@ -61,6 +61,7 @@ def add_evaluator_options(parser: ArgumentParser, default_device: str) -> None:
         help=f"(default: {default_device})",
     )
     parser.add_argument("--ray", metavar="ADDRESS", help="use the GPUs of this Ray cluster")
+    add_allow_read(parser)
     parser.add_argument("--config", metavar="YAML", help="settings by op type and definition")
     parser.add_argument(
         "--backward", action="store_true", default=None, help="check and time the gradients too"
@@ -75,6 +76,11 @@ def add_evaluator_options(parser: ArgumentParser, default_device: str) -> None:
     for flag in ("--use-isolated-runner", "--no-profile-baseline"):
         parser.add_argument(flag, action="store_true", help=SUPPRESS)
     parser.add_argument("--log-level", help=SUPPRESS)
+
+
+def add_allow_read(parser: ArgumentParser) -> None:
+    text = "let solutions read this file or folder too; give it once for each"
+    parser.add_argument("--allow-read", action="append", default=[], metavar="PATH", help=text)
 
 
 def evaluation_options(arguments: Namespace) -> dict[str, Any]:
@@ -92,10 +98,10 @@ def eval_(arguments: Namespace) -> int:
     """Check and time solutions, and append their traces."""
     if arguments.remote is not None:
         return _eval_remotely(arguments)
-    from fibench.evaluation.processes import ForkServer
+    from fibench.evaluation import start_fork_server
 
     # It starts its imports while this process does its own.
-    server = ForkServer() if arguments.ray is None else None
+    server = start_fork_server() if arguments.ray is None else None
     from fibench.cli.summary import print_summary
     from fibench.evaluation.evaluator import Evaluator
 
@@ -105,6 +111,7 @@ def eval_(arguments: Namespace) -> int:
         arguments.dataset,
         arguments.device,
         ray=arguments.ray,
+        allow_read=arguments.allow_read,
         on_notice=warn,
         stays_open=False,
         server=server,
@@ -138,9 +145,9 @@ def eval_(arguments: Namespace) -> int:
 
 
 def _eval_remotely(arguments: Namespace) -> int:
-    for name in ("device", "ray", "config", "resume", "all"):
+    for name in ("device", "ray", "config", "resume", "all", "allow_read"):
         if getattr(arguments, name):
-            raise FibenchError(f"--{name} does not go with --remote")
+            raise FibenchError(f"--{name.replace('_', '-')} does not go with --remote")
     names = arguments.definition or []
     if not arguments.solution:
         raise FibenchError("--remote needs a --solution")

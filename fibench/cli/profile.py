@@ -7,6 +7,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
+from fibench.cli.evaluate import add_allow_read
 from fibench.cli.options import Commands, add_command
 from fibench.cli.output import print_json, print_problems, print_table, say, warn
 from fibench.errors import FibenchError
@@ -64,6 +65,7 @@ def _add_subject(parser: ArgumentParser) -> None:
     cases = parser.add_mutually_exclusive_group()
     cases.add_argument("--workload", metavar="UUID|AXIS=N", help="(default: all)", **_MANY)
     cases.add_argument("--axis", metavar="NAME=VALUES", help="a grid, as for sweep", **_MANY)
+    add_allow_read(parser)
     parser.add_argument("--device", metavar="cuda:N", help="(default: the first GPU)")
     parser.add_argument(
         "--timeout",
@@ -160,6 +162,7 @@ def _subject(arguments: Namespace) -> dict[str, Any]:
         "dataset": dataset,
         "device": arguments.device and arguments.device.lower(),
         "timeout": arguments.timeout,
+        "allow_read": arguments.allow_read,
         "on_notice": warn,
     }
 

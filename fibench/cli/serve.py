@@ -35,7 +35,7 @@ def serve(arguments: Namespace) -> None:
     """Keep evaluators warm, and take solutions over HTTP."""
     import secrets
 
-    from fibench.evaluation.processes import ForkServer
+    from fibench.evaluation import start_fork_server
 
     given = os.environ.get(TOKEN_VARIABLE)
     token = checked_token(given) if given else secrets.token_urlsafe(24)
@@ -46,7 +46,7 @@ def serve(arguments: Namespace) -> None:
     if not arguments.host.strip():
         raise FibenchError("--host is empty; 0.0.0.0 listens on every address")
     # It starts its imports while this process does its own.
-    fork_server = ForkServer() if arguments.ray is None else None
+    fork_server = start_fork_server() if arguments.ray is None else None
     from fibench.evaluation.config import settings_from
     from fibench.evaluation.evaluator import Evaluator
 
@@ -64,6 +64,7 @@ def serve(arguments: Namespace) -> None:
         arguments.dataset,
         arguments.device or "all",
         ray=arguments.ray,
+        allow_read=arguments.allow_read,
         hidden=_output_files(),
         must_confine=not arguments.allow_unconfined,
         on_notice=log,

@@ -54,7 +54,7 @@ def add_commands(commands: Commands) -> None:
 
 def sweep(arguments: Namespace) -> int:
     """Evaluate solutions on a grid of shapes, on sampled cases, or on mixed batches."""
-    from fibench.evaluation.processes import ForkServer
+    from fibench.evaluation import start_fork_server
 
     axes = dict(arguments.axis or ())
     if len(axes) < len(arguments.axis or ()):
@@ -66,7 +66,7 @@ def sweep(arguments: Namespace) -> int:
     if arguments.tp is not None and not arguments.batch_spec:
         raise FibenchError("--tp goes with --batch-spec")
     # It starts its imports while this process does its own.
-    server = ForkServer() if arguments.ray is None else None
+    server = start_fork_server() if arguments.ray is None else None
     from fibench import sweep as library
     from fibench.cli.sweep_summary import print_batches, print_sweep
     from fibench.evaluation.evaluator import Evaluator
@@ -74,7 +74,12 @@ def sweep(arguments: Namespace) -> int:
     with (
         _unwinding_on_sigterm(),
         Evaluator(
-            arguments.dataset, arguments.device, ray=arguments.ray, on_notice=warn, server=server
+            arguments.dataset,
+            arguments.device,
+            ray=arguments.ray,
+            allow_read=arguments.allow_read,
+            on_notice=warn,
+            server=server,
         ) as evaluator,
         progress_bar(arguments.definition or arguments.family or "batches") as on_progress,
     ):

@@ -22,8 +22,8 @@ from fibench.schema.workload import CallCount
 FOLDERS = ("definitions", "solutions", "workloads", "traces")
 STATE_FOLDER = ".fibench"
 """Where `fibench serve` keeps its tasks."""
-PRIVATE = ("traces", STATE_FOLDER, ".env", ".git")
-"""No solution may read these. Traces hold seeds, from which it could work out its inputs."""
+PRIVATE = (*FOLDERS, "blob", "calls", "profiles", STATE_FOLDER, ".env", ".git")
+"""No solution may read these, even if the dataset lies in a folder that it may read."""
 
 T = TypeVar("T")
 Named = TypeVar("Named", bound=Definition | Solution)

@@ -7,3 +7,10 @@ caller (no torch)  plans, and alone appends traces
 
 On Ray, an actor for each device stands between the caller and a fork server of its own.
 """
+
+from fibench.sandbox.forkserver import ForkServer
+
+
+def start_fork_server() -> ForkServer:
+    """A command calls this first, so that the server's imports overlap its own."""
+    return ForkServer("fibench.evaluation.preload")

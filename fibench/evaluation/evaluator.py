@@ -23,9 +23,10 @@ from fibench.evaluation.fleet.station import (
     local_stations,
 )
 from fibench.evaluation.plan import plan
-from fibench.evaluation.processes import ForkServer
 from fibench.evaluation.protocol import Job, Skip
 from fibench.evaluation.resume import already_evaluated
+from fibench.sandbox.forkserver import ForkServer
+from fibench.sandbox.policy import PathsLike, existing_paths
 from fibench.schema import Definition, Environment, Settings, Status, Trace
 
 DatasetLike = str | os.PathLike[str] | Dataset
@@ -67,22 +68,28 @@ class Evaluator:
         device: DevicesLike = None,
         *,
         ray: str | None = None,
+        allow_read: PathsLike = (),
         hidden: Iterable[str | os.PathLike[str]] = (),
         must_confine: bool = False,
         on_notice: Callable[[str], None] = warnings.warn,
         stays_open: bool = True,
         server: ForkServer | None = None,
     ) -> None:
-        """Solutions cannot read `hidden`. With `must_confine`, no host without Landlock is used.
+        """Solutions can read `allow_read` besides installed software, and never `hidden`.
 
-        Without `stays_open`, nothing starts ahead of need.
+        With `must_confine`, no host that cannot confine them is used. Without `stays_open`,
+        nothing starts ahead of need.
         """
         names = device_names(device)
         self.dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
         self._on_notice, self._stays_open = on_notice, stays_open
         private = (self.dataset.root / name for name in PRIVATE)
         paths = [os.path.abspath(path) for path in (*private, *hidden)]
-        options = {"hidden": paths, "must_confine": must_confine}
+        options = {
+            "allow_read": existing_paths(allow_read),
+            "hidden": paths,
+            "must_confine": must_confine,
+        }
         with ExitStack() as stack:
             self._roster = Roster(_stations(stack, names, ray, server), options, on_notice)
             stack.callback(self._roster.close)
@@ -226,8 +233,9 @@ def evaluate(
     dataset: DatasetLike = ".",
     device: DevicesLike = None,
     ray: str | None = None,
+    allow_read: PathsLike = (),
     **options: Any,
 ) -> Results:
     """`Evaluator.evaluate`, on an evaluator of its own."""
-    with Evaluator(dataset, device, ray=ray, stays_open=False) as evaluator:
+    with Evaluator(dataset, device, ray=ray, allow_read=allow_read, stays_open=False) as evaluator:
         return evaluator.evaluate(definition, solutions, workloads, **options)

@@ -10,19 +10,20 @@ from functools import partial
 import psutil
 import torch
 
-from fibench.build.cache import prune_cache
+from fibench.build.cache import cache_limit, remove_old_scratch
 from fibench.build.toolchain import why_unavailable
 from fibench.errors import FibenchError
 from fibench.evaluation.arena import bytes_needed
 from fibench.evaluation.case import Case
-from fibench.evaluation.channel import Channel, Message
-from fibench.evaluation.confinement import confinement_gap
 from fibench.evaluation.guard import ReferenceFault, start_watchdog
 from fibench.evaluation.pool import Pool, Rehearsals
 from fibench.evaluation.protocol import Job, Skip
 from fibench.evaluation.reference import Allowance, Reference
 from fibench.evaluation.roofline import Roofs
 from fibench.evaluation.turn import Bench, Turn
+from fibench.sandbox.channel import Channel, Message
+from fibench.sandbox.confinement import confinement_gap
+from fibench.sandbox.policy import Policy
 from fibench.schema import Environment, Trace
 from fibench.timing.device import Gpu, exclusive, library_versions, processor, visible_gpu
 from fibench.timing.timers import clocks_for
@@ -57,9 +58,11 @@ class Judge:
             raise FibenchError(
                 f"torch cannot use {device}; see `fibench doctor`, or use --device cpu"
             )
-        self._pool = Pool(server, visible if has_gpu else "", options["hidden"], options["judges"])
+        policy = Policy(options["allow_read"], options["hidden"])
+        self._pool = Pool(server, visible if has_gpu else "", policy, options["judges"])
         self._pool.keep_spares(1)
-        prune_cache()
+        cache_limit()  # A mistyped limit is reported before any work is done.
+        remove_old_scratch()
         torch.set_grad_enabled(False)
         self._device = torch.device("cuda" if has_gpu else "cpu")
         self._gpu = Gpu() if has_gpu else None
@@ -69,6 +72,7 @@ class Judge:
         self._roofs = Roofs(self._gpu, self.environment)
 
     def run(self, job: Job, is_last: bool) -> Iterator[Trace | Skip]:
+        self._pool.drop_outdated_spares()
         solutions = []
         for solution in job.solutions:
             pending = [workload.uuid for workload in job.pending(solution)]

@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,9 +12,11 @@ import psutil
 
 from fibench.build.cache import cache_folder
 from fibench.evaluation.arena import bytes_needed
-from fibench.evaluation.protocol import Job
+from fibench.evaluation.protocol import Job, blob_paths
 from fibench.evaluation.remote import RemoteWorker
 from fibench.failures import Failure
+from fibench.sandbox.paths import identity_of_paths
+from fibench.sandbox.policy import Policy
 from fibench.schema import Environment, Solution
 from fibench.schema.record import digest
 from fibench.timing.device import Gpu
@@ -23,6 +25,7 @@ from fibench.timing.device import Gpu
 _MOST_SPARES = 3
 _BYTES_PER_COMPILER = 3 << 30
 _LARGEST_REHEARSED_BYTES = 4 << 30
+_LARGEST_BLOBS = 16 << 20
 _PROPERTIES = (
     *("name", "major", "minor", "multi_processor_count", "total_memory", "L2_cache_size"),
     *("warp_size", "shared_memory_per_block", "shared_memory_per_block_optin"),
@@ -32,9 +35,10 @@ _PROPERTIES = (
 class Pool:
     """A spare worker has run no solution's code, so it can wait beside the one being timed."""
 
-    def __init__(self, server: socket.socket, gpu: str, hidden: Sequence[str], judges: int) -> None:
+    def __init__(self, server: socket.socket, gpu: str, policy: Policy, judges: int) -> None:
         """`judges` share this host's cores and memory, this one included."""
-        self._server, self._gpu, self._hidden, self._judges = server, gpu, hidden, judges
+        self._server, self._gpu, self._policy, self._judges = server, gpu, policy, judges
+        self._readable = identity_of_paths(policy)
         self._spares: deque[RemoteWorker] = deque()
         self._ending: list[RemoteWorker] = []
 
@@ -48,12 +52,18 @@ class Pool:
         by_memory = psutil.virtual_memory().available // self._judges // _BYTES_PER_COMPILER
         return max(1, min(cores - 3 if self._gpu else cores, by_memory))
 
+    def drop_outdated_spares(self) -> None:
+        """A worker cannot read a module that the user has added or replaced since it started."""
+        before, self._readable = self._readable, identity_of_paths(self._policy)
+        while self._spares and before != self._readable:
+            self.retire(self._spares.pop())
+
     def keep_spares(self, wanted: int) -> None:
         while len(self._spares) < min(wanted, _MOST_SPARES if self._gpu else 1):
             self._spares.append(self.start())
 
     def start(self, *, with_gpu: bool = True) -> RemoteWorker:
-        return RemoteWorker(self._server, self._gpu if with_gpu else "", self._hidden)
+        return RemoteWorker(self._server, self._gpu if with_gpu else "", self._policy)
 
     def peek(self) -> RemoteWorker:
         self.keep_spares(1)
@@ -145,6 +155,13 @@ class Rehearsals:
             for workload in job.workloads
         }
         workloads = sorted(job.pending(solution), key=lambda workload: sizes[workload.uuid])
+        workloads = [
+            workload
+            for workload in workloads
+            if sizes[workload.uuid] < _LARGEST_REHEARSED_BYTES
+            and sum((job.root / p).stat().st_size for p in blob_paths([workload])) < _LARGEST_BLOBS
+            and not solution.spec.is_compiled
+        ]
         worker.assign(solution, job.definition, cache_folder(solution, self._environment))
         worker.finish()
         worker.allow(job.settings.timeout)
@@ -152,8 +169,8 @@ class Rehearsals:
             "rehearse",
             architecture=gpu and gpu.architecture,
             properties={name: getattr(gpu.properties, name) for name in _PROPERTIES} if gpu else {},
-            workloads=[w.to_dict() for w in workloads if sizes[w.uuid] < _LARGEST_REHEARSED_BYTES],
-            root=str(job.root),
+            workloads=[workload.to_dict() for workload in workloads],
+            root=str(worker.lend_files(job.root, blob_paths(workloads))),
             backward=bool(job.settings.backward),
         )
 

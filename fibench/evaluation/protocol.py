@@ -1,12 +1,13 @@
 """What the caller, the judge and a worker send each other."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fibench.schema import Definition, Evaluation, Settings, Solution, Trace, Workload
+from fibench.schema import BlobInput, Definition, Evaluation, Settings, Solution, Trace, Workload
 
 Mode = Literal["kernel_gpu_ms", "kernel_ms", "latency_ms", "e2e_ms"]
 Pass = Literal["forward", "autograd", "backward"]
@@ -73,6 +74,11 @@ class Reply(BaseModel):
     capture_error: Annotated[str, Field(pattern=r"^\w{1,80}$")] | None = None
     calls: int = Field(default=1, ge=1, le=20)
     peak_bytes: int = Field(default=0, ge=0)
+
+
+def blob_paths(workloads: Iterable[Workload]) -> set[str]:
+    sources = (source for workload in workloads for source in workload.inputs.values())
+    return {source.path for source in sources if isinstance(source, BlobInput)}
 
 
 def updated_indices(definition: Definition) -> list[str]:

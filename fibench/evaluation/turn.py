@@ -14,7 +14,6 @@ import torch
 from fibench.build.cache import cache_folder
 from fibench.errors import FibenchError
 from fibench.evaluation.case import Case
-from fibench.evaluation.confinement import landlock_version
 from fibench.evaluation.exam import CaptureSuspected, Exam, Trials
 from fibench.evaluation.guard import ReferenceFault
 from fibench.evaluation.pool import Pool, Rehearsals
@@ -22,6 +21,7 @@ from fibench.evaluation.protocol import Job, Pass, Skip
 from fibench.evaluation.remote import RemoteWorker
 from fibench.evaluation.roofline import Roofs
 from fibench.failures import STATUS_OF, UNAVAILABLE, Failure
+from fibench.sandbox.confinement import is_confined
 from fibench.schema import (
     Conditions,
     Correctness,
@@ -311,7 +311,7 @@ class Turn:
                 imports=self._worker.imports if self._worker else self._imports,
                 seed=job.seed,
                 settings=job.recorded_settings(),
-                confined=landlock_version() >= 2,
+                confined=is_confined(),
                 reference_matmul_precision=torch.get_float32_matmul_precision(),
             ),
             **fields,

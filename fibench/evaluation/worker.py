@@ -5,7 +5,6 @@ import ctypes
 import os
 import re
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -23,14 +22,14 @@ from fibench.errors import did_you_mean
 from fibench.evaluation import integrity
 from fibench.evaluation.arena import Arena
 from fibench.evaluation.backward_harness import BackwardHarness
-from fibench.evaluation.channel import Channel, Message
-from fibench.evaluation.confinement import confine
 from fibench.evaluation.gradients import Backward, RecordedForward, backward_of
 from fibench.evaluation.harness import Harness
 from fibench.evaluation.protocol import Mode, Pass
 from fibench.failures import UNAVAILABLE, Failure
 from fibench.inputs.draw import Inputs
 from fibench.inputs.tensors import is_out_of_memory, torch_dtype
+from fibench.sandbox.channel import Channel, Message
+from fibench.sandbox.policy import SANDBOX_ADVICE
 from fibench.schema import Definition, Solution, Workload
 from fibench.schema.definition import differentiable, shape_of
 from fibench.timing.driver import DriverError, new_stream
@@ -41,18 +40,8 @@ _COMPILERS_ERRORS = ("CompilationError", "OutOfResources", "PTXASError", "Induct
 _WANTS_GPU = re.compile(r"cuda|gpu|nvidia|active drivers", re.IGNORECASE)
 
 
-def main(channel: Channel, options: Message, log: int, arena_file: int) -> None:
-    for stream in (1, 2):
-        os.dup2(log, stream)
-    slot = Path(options["slot"])
-    gpu = options["gpu"]
-    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-    os.environ["TMPDIR"] = tempfile.tempdir = str(slot / "tmp")
-    os.chdir(slot / "tmp")
-    hidden = [Path(path) for path in options["hidden"]]
-    confine([slot / "tmp", slot / "home"], hidden, with_gpu=bool(gpu))
-    os.environ["CUDA_CACHE_PATH"] = str(slot / "tmp" / "ptx")
-    sys.dont_write_bytecode = True
+def main(channel: Channel, options: Message, arena_file: int) -> None:
+    gpu = os.environ["CUDA_VISIBLE_DEVICES"]
     torch.set_grad_enabled(False)
     on_gpu = bool(gpu) and torch.cuda.is_available()
     worker = Worker(arena_file, lambda name: channel.send({"import": name}), on_gpu=on_gpu)
@@ -208,7 +197,7 @@ class Worker:
                 return "compile_error", message + hint
             return UNAVAILABLE, toolchain.needs_package(error.name)
         if isinstance(error, PermissionError):
-            message += " (a solution can write only to its working and home folders)"
+            message += SANDBOX_ADVICE
         if is_building and solution.spec.is_compiled:
             return "compile_error", _compiler_errors(message)
         runs_on_cpu = "cpu" in map(str.lower, solution.spec.target_hardware)

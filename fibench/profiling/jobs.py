@@ -5,16 +5,18 @@ import re
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from fibench.dataset import Dataset
 from fibench.dataset.query import SolutionLike, WorkloadLike
 from fibench.errors import FibenchError
 from fibench.evaluation.config import settings_from
-from fibench.evaluation.confinement import confinement_gap
 from fibench.evaluation.plan import plan
 from fibench.evaluation.protocol import Job
-from fibench.profiling.session import Setback
-from fibench.schema import Definition, Workload
+from fibench.profiling.session import Session, Setback
+from fibench.sandbox.confinement import confinement_gap
+from fibench.sandbox.policy import PathsLike, existing_paths
+from fibench.schema import Definition, Solution, Workload
 from fibench.sweep.grid import Grid
 from fibench.sweep.saving import temporary_blobs
 from fibench.sweep.target import SweepTarget, Variant
@@ -33,7 +35,11 @@ class Request:
     dataset: str | os.PathLike[str] | Dataset = "."
     device: str | None = None
     timeout: float | None = None
+    allow_read: PathsLike = ()
     on_notice: Callable[[str], None] = warnings.warn
+
+    def session(self, job: Job, solution: Solution, *tool: Any, **options: Any) -> Session:
+        return Session(job, solution, *tool, allow_read=existing_paths(self.allow_read), **options)
 
     def jobs(self, setbacks: list[Setback]) -> Generator[Job]:
         """One for each definition that the axes span. Invalid workloads go to `setbacks`."""

@@ -11,11 +11,11 @@ from pydantic import ValidationError
 from fibench.dataset.query import SolutionLike, WorkloadLike
 from fibench.dataset.writing import append_lines, file_name
 from fibench.errors import FibenchError
-from fibench.evaluation.channel import Message
 from fibench.evaluation.protocol import Job
 from fibench.profiling import nsight
 from fibench.profiling.jobs import Request
 from fibench.profiling.session import Session, Setback
+from fibench.sandbox.channel import Message
 from fibench.schema import Definition, Environment, Solution
 from fibench.schema.definition import dtype_of, shape_of
 from fibench.schema.profile import FOLDER, Profile
@@ -40,7 +40,7 @@ def profile(
 ) -> Profiles:
     """Profiles each solution's `run()` on each workload, and appends the results to profiles/.
 
-    `options` are `dataset`, `device`, `timeout`, `on_notice`, and a sweep's `axes`.
+    `options` are `dataset`, `device`, `timeout`, `allow_read`, `on_notice`, and a sweep's `axes`.
     """
     request = Request(definition, solutions, workloads, **options)
     counter, results = nsight.command() if ncu else None, Profiles()
@@ -66,10 +66,10 @@ def _profile(
     """The two tools cannot share a process. Both start now, so their imports overlap."""
     found: dict[int, Profile] = {}
     with ExitStack() as stack:
-        tracing = stack.enter_context(Session(job, solution))
+        tracing = stack.enter_context(request.session(job, solution))
         counting = None
         if counter:
-            counting = Session(job, solution, counter, nsight.VARIABLES, with_counters=True)
+            counting = request.session(job, solution, counter, nsight.VARIABLES, with_counters=True)
             stack.enter_context(counting)
         with tracing.running(request.device, request.on_notice) as environment:
             for place, reply in tracing.each("trace", job.workloads):

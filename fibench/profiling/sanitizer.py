@@ -10,7 +10,7 @@ from fibench.errors import FibenchError, did_you_mean
 from fibench.evaluation.protocol import Job
 from fibench.profiling.findings import Finding, read_report
 from fibench.profiling.jobs import Request
-from fibench.profiling.session import REPORT, Session, Setback, require_tool
+from fibench.profiling.session import REPORT, Setback, require_tool
 from fibench.schema import Definition, Solution
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -53,7 +53,7 @@ def sanitize(
 ) -> list[Check]:
     """Calls each solution's `setup()` and `run()` once on each workload, under each tool.
 
-    `options` are `dataset`, `device`, `timeout`, `on_notice`, and a sweep's `axes`.
+    `options` are `dataset`, `device`, `timeout`, `allow_read`, `on_notice`, and a sweep's `axes`.
     """
     chosen = list(dict.fromkeys([tools] if isinstance(tools, str) else tools))
     for tool in chosen:
@@ -86,7 +86,7 @@ def _check(
     request: Request, job: Job, solution: Solution, tool: str, invalid: list[Setback]
 ) -> Check:
     uuids = [workload.uuid for workload in job.workloads]
-    with Session(job, _with_line_numbers(solution), command(tool), _VARIABLES) as session:
+    with request.session(job, _with_line_numbers(solution), command(tool), _VARIABLES) as session:
         with session.running(request.device, request.on_notice):
             completed = [uuids[place] for place, _ in session.each("check", job.workloads)]
         findings, errors, faults = read_report(session.report, uuids)

@@ -2,36 +2,30 @@
 
 import os
 import shutil
-import signal
-import socket
-import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import orjson
-
-from fibench.build.cache import Lease, cache_folder, cache_root
+from fibench.build.cache import cache_folder
 from fibench.build.toolchain import cuda_home, why_unavailable
 from fibench.dataset.dataset import PRIVATE
 from fibench.errors import FibenchError
-from fibench.evaluation.channel import Channel, Message
-from fibench.evaluation.processes import describe_exit, public_environment
-from fibench.evaluation.protocol import Job
-from fibench.profiling.keeper import python_command
+from fibench.evaluation.protocol import Job, blob_paths
+from fibench.failures import Failure
+from fibench.sandbox.channel import Message
+from fibench.sandbox.forkserver import ForkServer, Launch
+from fibench.sandbox.policy import Policy
+from fibench.sandbox.process import START_TIMEOUT_S, SandboxedProcess
 from fibench.schema import Environment, Solution, Workload
 
 MARKER = "fibench_marker_"
 """With a workload's place in its job, it labels that workload's launches for every tool."""
-REPORT = "report.txt"
-"""Where a tool is to write, in its working folder. The solution cannot open it."""
-_KEEPER = "fibench.profiling.keeper"
-_START_TIMEOUT_S = 120
-_LOG_BYTES = 4000
+REPORT = "{report}"
+"""In a tool's command, it stands for the file to write to. The solution cannot open that."""
+_LOG_LENGTH = 4000
 _MAX_REPLY_BYTES = 256 << 20
 
 
@@ -45,12 +39,6 @@ class Setback:
     log: str = ""
     is_fault: bool = False
     """The dataset, the machine or a tool is to blame, and not the solution."""
-
-
-class Stopped(Exception):
-    def __init__(self, cause: str, *, is_fatal: bool = True) -> None:
-        super().__init__(cause)
-        self.is_fatal = is_fatal
 
 
 def find_tool(name: str) -> str | None:
@@ -74,54 +62,42 @@ class Session:
         tool: Sequence[str] = (),
         variables: Mapping[str, str] | None = None,
         *,
+        allow_read: Sequence[str] = (),
         with_counters: bool = False,
     ) -> None:
         self._job, self._solution, self._has_tool = job, solution, bool(tool)
         self.setbacks: list[Setback] = []
-        (slots := cache_root() / "slots").mkdir(parents=True, exist_ok=True)
-        self._slot = Path(tempfile.mkdtemp(dir=slots))
-        own = [self._slot / "tmp", self._slot / "home"]
-        for folder in own:
-            folder.mkdir()
-        hidden = [cache_root(), *(job.root / name for name in PRIVATE)]
-        rights = {"own": own, "hidden": hidden, "with_counters": with_counters}
-        target = python_command(
-            _KEEPER,
-            "enter",
-            orjson.dumps(rights, default=str).decode(),
-            *python_command("fibench.profiling.target", "serve"),
-        )
-        scratch = {"TMPDIR": str(own[0]), "CUDA_CACHE_PATH": str(own[0] / "ptx")}
-        # Tools close the files that they do not know, but pass on the standard input.
-        connection, target_end = socket.socketpair()
-        self._lifeline, keeper_end = socket.socketpair()
-        self._channel = Channel(connection, _MAX_REPLY_BYTES)
-        with target_end, keeper_end, (self._slot / "output").open("ab") as output:
-            self._keeper = subprocess.Popen(
-                python_command(_KEEPER, "keep", str(keeper_end.fileno()), *tool, *target),
-                stdin=target_end.fileno(),
-                stdout=output,
-                stderr=output,
-                pass_fds=[keeper_end.fileno()],
-                cwd=self._slot,
-                env=public_environment() | scratch | dict(variables or {}),
-                start_new_session=True,
+        self._log = ""
+        with ExitStack() as stack:
+            self._report = Path(stack.enter_context(tempfile.TemporaryDirectory()), "report")
+            hidden = [str(job.root / name) for name in PRIVATE]
+            launch = Launch(
+                "fibench.profiling.target",
+                policy=Policy(allow_read, hidden, with_gpu=True, with_counters=with_counters),
+                variables=dict(variables or {}),
+                tool=[part.replace(REPORT, str(self._report)) for part in tool],
             )
+            server = stack.enter_context(closing(ForkServer()))
+            self._process = SandboxedProcess(server.socket, launch, max_bytes=_MAX_REPLY_BYTES)
+            stack.callback(self._process.close)
+            self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._kill()
-        self._channel.connection.close()
-        self._lifeline.close()
-        shutil.rmtree(self._slot, ignore_errors=True)
+        self._resources.close()
 
     @property
     def report(self) -> str:
         """What the tool wrote. It is whole once `running` has ended."""
-        path = self._slot / REPORT
-        return path.read_text(errors="replace") if path.exists() else ""
+        return self._report.read_text(errors="replace") if self._report.exists() else ""
+
+    @property
+    def log(self) -> str:
+        """The end of what the solution and the tool printed."""
+        self._log = (self._log + self._process.log.take())[-_LOG_LENGTH:]
+        return self._log
 
     @contextmanager
     def running(
@@ -132,25 +108,24 @@ class Session:
         from fibench.timing.device import exclusive
 
         try:
-            greeting = self._ask("start", _START_TIMEOUT_S, device=device)
-        except Stopped as stop:
-            self._end(5)
+            started = self._ask("start", START_TIMEOUT_S, device=device)
+        except Failure as failure:
+            self._process.let_exit(5)
             said = f"{self.report}\n{self.log}".strip()
-            raise FibenchError(f"{stop}\n{said}".strip()) from None
-        environment = Environment.model_validate(greeting["environment"])
-        if cause := why_unavailable(self._solution, has_gpu=bool(greeting["uuid"])):
+            raise FibenchError(f"{failure}\n{said}".strip()) from None
+        environment = Environment.model_validate(started["environment"])
+        if cause := why_unavailable(self._solution, has_gpu=bool(started["uuid"])):
             raise FibenchError(f"{self._solution.name}: {cause}")
         with ExitStack() as held:
-            if uuid := greeting["uuid"]:
+            if uuid := started["uuid"]:
                 waiting = "waiting for another fibench command that is using this GPU"
                 held.enter_context(exclusive(uuid, lambda: on_notice(waiting)))
-            lease = Lease(cache_folder(self._solution, environment), self._slot / "home")
-            held.callback(lease.close)
-            held.callback(self._kill)
-            self._folder = lease.folder
+            held.callback(self._process.wait)
+            self._folder = self._process.lend_cache(cache_folder(self._solution, environment))
             yield environment
             if self._has_tool:
-                self._end(self._job.settings.timeout)
+                # A tool writes its report only after an orderly exit.
+                self._process.let_exit(self._job.settings.timeout)
 
     def each(self, action: str, workloads: Sequence[Workload]) -> Iterator[tuple[int, Message]]:
         """Each workload's place in the job, and its reply. Failures go to `setbacks`."""
@@ -159,17 +134,18 @@ class Session:
         timeout = job.settings.timeout
         records = {"solution": self._solution.to_dict(), "definition": job.definition.to_dict()}
         try:
-            self._ask("load", timeout, folder=str(self._folder), root=str(job.root), **records)
-        except Stopped as stop:
-            self._note(uuids, f"it cannot be built: {stop}", self.log)
+            self._ask("load", timeout, folder=str(self._folder), **records)
+        except Failure as failure:
+            self._note(uuids, f"it cannot be built: {failure}", self.log)
             return
         for done, workload in enumerate(workloads, 1):
-            place = places[workload.uuid]
+            place, fields = places[workload.uuid], workload.to_dict()
+            root = str(self._process.lend_files(job.root, blob_paths([workload])))
             try:
-                reply = self._ask(action, timeout, workload=workload.to_dict(), place=place)
-            except Stopped as stop:
-                self._note([workload.uuid], str(stop), self.log)
-                if stop.is_fatal:
+                reply = self._ask(action, timeout, workload=fields, root=root, place=place)
+            except Failure as failure:
+                self._note([workload.uuid], str(failure), self.log)
+                if failure.reason != "exception":
                     self._note(uuids[done:], "not run, as an earlier workload ended its process")
                     return
             else:
@@ -180,44 +156,16 @@ class Session:
             self.setbacks.append(Setback(self._solution.name, uuids, cause, log))
 
     def _ask(self, action: str, timeout: float, **arguments: Any) -> Message:
-        connection, deadline = self._channel.connection, time.monotonic() + timeout
+        """After a Failure whose reason is not "exception", the process is of no more use."""
+        self._process.allow(timeout)
+        self._process.send({"action": action, **arguments})
         try:
-            connection.settimeout(timeout)
-            self._channel.send({"action": action, **arguments})
-            while (reply := self._channel.take()) is None:
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError
-                connection.settimeout(left)
-                self._channel.fill()
-        except TimeoutError:
-            self._kill()
-            raise Stopped(f"it did not finish in {timeout:g} s") from None
-        except (EOFError, OSError):
-            self._end(5)
-            code = int(self._lifeline.recv(16) or -signal.SIGKILL)
-            raise Stopped(f"its process {describe_exit(code)}") from None
+            reply = self._process.receive()
         except ValueError:
-            self._kill()
-            raise Stopped("its process sent something that is not a reply") from None
+            self._process.wait()
+            raise Failure("tampering", "its process sent something that is not a reply") from None
         if "failure" in reply:
-            raise Stopped(str(reply["failure"]), is_fatal=bool(reply.get("is_fatal")))
+            raise Failure(
+                "crashed" if reply.get("is_fatal") else "exception", str(reply["failure"])
+            )
         return reply
-
-    def _end(self, timeout: float) -> None:
-        """A tool writes its report only after an orderly exit."""
-        with suppress(OSError, subprocess.TimeoutExpired):
-            self._channel.connection.shutdown(socket.SHUT_WR)
-            self._keeper.wait(timeout)
-        self._kill()
-
-    def _kill(self) -> None:
-        if self._keeper.returncode is None:
-            self._lifeline.shutdown(socket.SHUT_WR)
-            self._keeper.wait()
-
-    @property
-    def log(self) -> str:
-        """The end of what the solution and the tool printed."""
-        with (self._slot / "output").open("rb") as output:
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _LOG_BYTES))
-            return output.read(_LOG_BYTES).decode(errors="replace")

@@ -1,7 +1,6 @@
 """The confined process that calls a solution for a tool to watch. It checks no output."""
 
 import os
-import socket
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,13 +13,14 @@ import torch
 from fibench.build.cache import point_compilers_at
 from fibench.build.kernel import Kernel
 from fibench.errors import FibenchError
-from fibench.evaluation.channel import Channel, Message
 from fibench.evaluation.source import execute
 from fibench.inputs.draw import Inputs, Trial
 from fibench.inputs.tensors import copyable, torch_dtype
 from fibench.profiling.activity import Tracer
 from fibench.profiling.nsight import RANGE
 from fibench.profiling.session import MARKER
+from fibench.sandbox.channel import Channel, Message
+from fibench.sandbox.policy import SANDBOX_ADVICE
 from fibench.schema import Definition, Environment, Solution, Workload
 from fibench.schema.definition import shape_of
 from fibench.timing.device import Gpu, library_versions, processor, visible_gpu
@@ -28,9 +28,7 @@ from fibench.timing.device import Gpu, library_versions, processor, visible_gpu
 _MESSAGE_LENGTH = 2000
 
 
-def serve() -> None:
-    channel = Channel(socket.socket(fileno=os.dup(0)))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+def main(channel: Channel, options: Message) -> None:
     torch.set_grad_enabled(False)
     target = Target()
     with suppress(EOFError):
@@ -84,8 +82,8 @@ class Target:
         environment = Environment(hardware=hardware, libs=library_versions(bool(uuid)))
         return {"environment": environment.to_dict(), "uuid": uuid}
 
-    def load(self, solution: Message, definition: Message, folder: str, root: str) -> None:
-        self._definition, self._root = Definition.model_validate(definition), Path(root)
+    def load(self, solution: Message, definition: Message, folder: str) -> None:
+        self._definition = Definition.model_validate(definition)
         hooks = execute(self._definition.hooks or "", f"<{self._definition.name} hooks>")
         self._generate = hooks.get("generate")
         point_compilers_at(Path(folder))
@@ -93,42 +91,43 @@ class Target:
             Solution.model_validate(solution), self._definition, Path(folder), self._architecture
         )
 
-    def trace(self, workload: Message, place: int) -> Message:
+    def trace(self, workload: Message, root: str, place: int) -> Message:
         """Under CUPTI."""
         self._tracer = self._tracer or Tracer()
-        call = self._warm(workload)
+        call = self._warm(workload, root)
         calls, launches = self._tracer.trace(call.run, call.restore)
         return {"calls": calls, "launches": launches}
 
-    def count(self, workload: Message, place: int) -> None:
+    def count(self, workload: Message, root: str, place: int) -> None:
         """Under Nsight Compute, which reports the NVTX ranges that each launch lies in."""
-        call = self._warm(workload)
+        call = self._warm(workload, root)
         call.restore()
         with torch.cuda.nvtx.range(RANGE), torch.cuda.nvtx.range(f"{MARKER}{place}"):
             call.run()
             self._synchronize()
 
-    def check(self, workload: Message, place: int) -> None:
+    def check(self, workload: Message, root: str, place: int) -> None:
         """Under the sanitizer, which reports the Python frames that each launch came from."""
-        _named(f"{MARKER}{place}")(lambda: self._warm(workload))
+        _named(f"{MARKER}{place}")(lambda: self._warm(workload, root))
 
     def describe(self, error: Exception) -> Message:
         if isinstance(error, FibenchError):
             return {"failure": str(error), "is_fatal": True}
         traceback.print_exception(error)
         text = f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+        text += SANDBOX_ADVICE if isinstance(error, PermissionError) else ""
         try:
             self._synchronize()
         except RuntimeError:
             return {"failure": text.partition("\n")[0][:_MESSAGE_LENGTH], "is_fatal": True}
         return {"failure": text[:_MESSAGE_LENGTH]}
 
-    def _warm(self, given: Message) -> Call:
+    def _warm(self, given: Message, root: str) -> Call:
         """Called once, so that compiling and tuning are over."""
         definition, device = self._definition, self._device
         workload = Workload.model_validate(given)
         axes = definition.axis_values(workload)
-        inputs = Inputs(definition, workload, self._root, 0, device, self._generate)
+        inputs = Inputs(definition, workload, Path(root), 0, device, self._generate)
         outputs = [
             torch.empty(shape_of(spec, axes), dtype=torch_dtype(spec.dtype), device=device)
             for spec in (definition.outputs.values() if self._kernel.takes_outputs else ())

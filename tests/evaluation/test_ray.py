@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from fibench import Evaluator, FibenchError
-from fibench.evaluation.confinement import confinement_gap
+from fibench.sandbox.confinement import confinement_gap
 from tests.support.clusters import add_node, ray_cluster
 from tests.support.manual import blocks
 from tests.support.servers import Server, by, eventually

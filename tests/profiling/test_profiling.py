@@ -20,12 +20,12 @@ from hypothesis import strategies as st
 from fibench.analysis import BadLineWarning, load_profiles
 from fibench.analysis.tables import as_csv
 from fibench.errors import FibenchError
-from fibench.evaluation.confinement import landlock_version
 from fibench.profiling import nsight
 from fibench.profiling.findings import read_report
 from fibench.profiling.jobs import Request
 from fibench.profiling.launches import Marks, Recorded, family_of, typical
 from fibench.profiling.session import MARKER, Session
+from fibench.sandbox.confinement import is_confined
 from fibench.schema.profile import Launch
 from tests.support.manual import ROOT, examples
 from tests.support.synthetic import H100, write_lines
@@ -187,7 +187,7 @@ def run_bare(root, source, rows, timeout):
     solution = solve(DOUBLE, source)
     dataset = write_dataset(root, DOUBLE, [solution], [workload(DOUBLE, n) for n in rows])
     [job] = Request("double", dataset=dataset, timeout=timeout).jobs([])
-    # `env` stands between the keeper and the solution, as a tool does.
+    # `env` stands between the supervisor and the solution, as a tool does.
     with Session(job, solution, ["env"]) as session, session.running("cpu", print):
         return [place for place, _ in session.each("check", job.workloads)], session.setbacks
 
@@ -213,7 +213,7 @@ def test_a_solution_is_confined_marked_timed_out_and_leaves_no_process(tmp_path,
     """
     completed, setbacks = run_bare(tmp_path, source, [1, 2, 3, 4], timeout=1.5)
     causes = {setback.workloads[0]: setback.cause for setback in setbacks}
-    if landlock_version() >= 2:
+    if is_confined():
         assert completed == [0]
         assert causes["double-2"].startswith("PermissionError")
     assert causes["double-3"] == "it did not finish in 1.5 s"
@@ -221,7 +221,7 @@ def test_a_solution_is_confined_marked_timed_out_and_leaves_no_process(tmp_path,
     assert ["sleep", "987.25"] not in [p.info["cmdline"] for p in psutil.process_iter(["cmdline"])]
 
 
-@pytest.mark.skipif(landlock_version() < 2, reason="needs Landlock")
+@pytest.mark.skipif(not is_confined(), reason="needs Landlock")
 def test_a_profiled_solution_cannot_read_the_servers_tasks(tmp_path):
     (tasks := tmp_path / ".fibench/tasks.sqlite").parent.mkdir()
     tasks.write_text("the sources of others")

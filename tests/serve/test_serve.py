@@ -19,7 +19,7 @@ import pytest
 
 from fibench import Dataset, Definition, Trace, Workload, load_traces
 from fibench.dataset.writing import append_lines, write_file
-from fibench.evaluation.confinement import confinement_gap
+from fibench.sandbox.confinement import confinement_gap
 from fibench.serve.client import Client
 from fibench.serve.leaderboard import LeaderboardCache
 from fibench.serve.store import Store
@@ -408,7 +408,7 @@ def test_second_server_and_weak_token_are_refused(server, cli, monkeypatch):
 
 def test_no_serving_where_solutions_cannot_be_confined(cli, tmp_path, monkeypatch):
     write_dataset(tmp_path, DOUBLE)
-    monkeypatch.setattr("fibench.evaluation.confinement.landlock_version", lambda: 0)
+    monkeypatch.setattr("fibench.sandbox.confinement.landlock_version", lambda: 0)
     code, _, errors = cli("serve", "--dataset", tmp_path, "--device", "cpu", "--port", 0)
     assert (code, "--allow-unconfined" in errors) == (2, True)
 

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 
-from fibench.evaluation.confinement import landlock_version
+from fibench.sandbox.confinement import is_confined
 from fibench.serve.client import Client
 from tests.support.toys import DOUBLE, HONEST_DOUBLE, solve, workload, write_dataset
 
@@ -40,7 +40,7 @@ class Server:
     def __init__(self, root, *options, device="cpu", token=TOKEN):
         self.root, self.token, self._given = root, token, token
         self._options, self.port = ["--device", device, *map(str, options)], 0
-        self._options += ["--allow-unconfined"] * (landlock_version() < 2)
+        self._options += ["--allow-unconfined"] * (not is_confined())
         self.log = root / "server.log"
         self.start()
 

@@ -12,11 +12,11 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fibench.errors import FibenchError
-from fibench.evaluation.channel import Message
 from fibench.evaluation.fleet.node import Blobs, Node
 from fibench.evaluation.fleet.station import Station
 from fibench.evaluation.plan import blob_stamps
 from fibench.evaluation.protocol import Job
+from fibench.sandbox.channel import Message
 from fibench.version import __version__
 
 _KEPT_BLOB_BYTES = 2 << 30

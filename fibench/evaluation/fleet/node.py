@@ -1,6 +1,5 @@
 """The Ray actor that holds one device. It runs a judge as any caller would, and relays for it."""
 
-import os
 import tempfile
 from pathlib import Path
 
@@ -8,9 +7,9 @@ import ray
 
 from fibench.dataset.writing import write_file
 from fibench.errors import FibenchError
-from fibench.evaluation.channel import Message
 from fibench.evaluation.fleet.station import Host, LocalStation
 from fibench.evaluation.protocol import Job
+from fibench.sandbox.channel import Message
 from fibench.version import __version__
 
 Blobs = dict[str, tuple[str, "ray.ObjectRef[bytes]"]]
@@ -26,11 +25,10 @@ class Node:
     def start(self, options: Message, version: str) -> list[Message]:
         if version != __version__:
             return [{"fault": f"its node has fibench {__version__}, and the caller has {version}"}]
-        # The fork server removes a process's slot when it ends, even if this actor was killed.
+        # The judge's supervisor removes this folder, even if this actor was killed.
         self._root, self._written = Path(tempfile.mkdtemp(prefix="fibench-blobs-")), {}
-        hidden = [*options["hidden"], *_secrets_of_ray()]
         try:
-            self._station.start(options | {"hidden": hidden, "slot": str(self._root)})
+            self._station.start(options | {"scratch": str(self._root)})
         except FibenchError as error:
             self._root.rmdir()
             return [{"fault": str(error)}]
@@ -64,10 +62,3 @@ class Node:
     def stop(self) -> list[Message]:
         self._station.stop()
         return []
-
-
-def _secrets_of_ray() -> list[str]:
-    """The cluster's token and keys, and its session folder with logs and spilt objects."""
-    named = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_SERVER_KEY")
-    paths = [Path.home() / ".ray", ray.get_runtime_context().get_temp_dir()]
-    return [*map(str, paths), *(os.environ[name] for name in named if name in os.environ)]

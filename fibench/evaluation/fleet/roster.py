@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fibench.errors import FibenchError
-from fibench.evaluation.channel import Message
 from fibench.evaluation.fleet.station import Station
+from fibench.sandbox.channel import Message
 from fibench.schema import Environment
 
 POLL_S = 0.1

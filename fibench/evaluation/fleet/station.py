@@ -6,9 +6,12 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from fibench.errors import FibenchError
-from fibench.evaluation.channel import Message
-from fibench.evaluation.processes import Child, ForkServer, describe_exit, is_readable
+from fibench.evaluation import start_fork_server
 from fibench.evaluation.protocol import Job
+from fibench.sandbox.channel import Message
+from fibench.sandbox.confinement import confinement_gap, is_confined
+from fibench.sandbox.forkserver import ForkServer, Launch
+from fibench.sandbox.process import Process, is_readable
 
 DevicesLike = str | Iterable[str] | None
 
@@ -37,19 +40,17 @@ class Host:
     """This machine's fork server, which is replaced if it has died."""
 
     def __init__(self, server: ForkServer | None = None) -> None:
-        self._server = server or ForkServer()
+        self._server = server or start_fork_server()
 
-    def start_judge(self, options: Message) -> Child:
-        if options.get("must_confine"):
-            from fibench.evaluation.confinement import confinement_gap, landlock_version
-
-            if landlock_version() < 2:
-                raise FibenchError(f"{confinement_gap()}. In a sandbox, give --allow-unconfined")
+    def start_judge(self, options: Message) -> Process:
+        if options.get("must_confine") and not is_confined():
+            raise FibenchError(f"{confinement_gap()}. In a sandbox, give --allow-unconfined")
         # It never writes, so there is something to read only once it has ended.
         if is_readable(self._server.socket):
             self.close()
-            self._server = ForkServer()
-        return Child(self._server.socket, "judge", options, [self._server.socket.fileno()])
+            self._server = start_fork_server()
+        launch = Launch("fibench.evaluation.judge", options, options.get("scratch"))
+        return Process(self._server.socket, launch, [self._server.socket.fileno()])
 
     def close(self) -> None:
         self._server.close()
@@ -59,7 +60,7 @@ class LocalStation:
     def __init__(self, name: str, device: str | None, host: Host, judges: int = 1) -> None:
         """`judges` is how many the host has, this one included."""
         self.name, self._device, self._host, self._judges = name, device, host, judges
-        self._judge: Child | None = None
+        self._judge: Process | None = None
 
     def start(self, options: Message) -> None:
         with_triton = options["with_triton"] and self._device != "cpu"
@@ -81,8 +82,8 @@ class LocalStation:
             while (message := channel.take()) is None and is_readable(channel.connection, timeout):
                 channel.fill()
         except EOFError:
-            is_readable(self._judge.lifeline, timeout=5)
-            return {"fault": f"the judge {describe_exit(self._judge.wait())}; see `fibench doctor`"}
+            self._judge.has_ended(timeout=5)
+            return {"fault": f"the judge {self._judge.wait()}; see `fibench doctor`"}
         return message
 
     def stop(self) -> None:

@@ -92,7 +92,7 @@ def _build(solution: Solution, definition: Definition, device: torch.device) -> 
     folder = _builds() / key
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "lock").touch()
-    prune(_builds(), "*/lock")
+    prune(_builds())
     with locked(folder / "lock"), _isolated_imports(solution):
         # A build that was killed leaves torch's own lock behind.
         (folder / "build/lock").unlink(missing_ok=True)

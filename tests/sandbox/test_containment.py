@@ -11,8 +11,8 @@ import uuid
 import psutil
 import pytest
 
-from fibench.evaluation.confinement import confinement_gap
-from fibench.evaluation.remote import LOG_BYTES
+from fibench.sandbox.confinement import confinement_gap
+from fibench.sandbox.process import LOG_BYTES
 from tests.support.toys import DOUBLE, HONEST_DOUBLE, Bench, solve, workload, write_dataset
 
 confined = pytest.mark.skipif(bool(confinement_gap()), reason="needs Landlock")

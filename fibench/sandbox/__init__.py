@@ -1,0 +1,1 @@
+"""Runs untrusted code in confined processes. It knows nothing of kernels or workloads."""

@@ -68,7 +68,7 @@ def project_folders() -> list[Path]:
 def _installed() -> list[Path]:
     commands = (*_COMPILERS, *(os.environ.get(name, "") for name in ("CC", "CXX", "CUDAHOSTCXX")))
     programs = [Path(path).resolve() for path in map(shutil.which, commands) if path]
-    prefixes = [
+    prefixes: list[str | Path] = [
         *("/", "/usr", "/usr/local", "/usr/local/cuda", sys.prefix, sys.base_prefix),
         *(os.environ.get(name, "/") for name in ("CUDA_HOME", "CONDA_PREFIX")),
         *(program.parent.parent for program in programs),

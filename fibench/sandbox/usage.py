@@ -62,8 +62,9 @@ class UsageMonitor:
         was_over, self._was_over = self._was_over, over
         return over if over == was_over else None
 
-    def _used(self, resource: str) -> float:
-        used, unnamed = 0.0, {}
+    def _used(self, resource: str) -> int:
+        used = 0
+        unnamed: dict[int, int] = {}
         for process in psutil.Process().children(recursive=True):
             folder = Path(f"/proc/{process.pid}")
             with suppress(OSError):

@@ -100,3 +100,11 @@ def test_cuda_runs_from_a_graph_through_each_binding(tmp_path):
     assert [found[name].kernel_ms_status for name in ("ffi", "torch")] == ["ok", "ok"]
     assert found["default_stream"].kernel_ms_status.startswith("fallback_eager:")
     assert not any(performance.library_only for performance in found.values())
+
+
+def test_torch_compile_builds_in_the_sandbox(bench):
+    source = "@torch.compile\ndef run(x):\n    return x.relu() * 2 - (-x).relu() * 2"
+    evaluation = bench.judge(DOUBLE, source)
+    assert evaluation.status == "PASSED", evaluation.log
+    if bench.on_gpu:
+        assert evaluation.performance.kernels[0].startswith("triton_poi_fused")

@@ -1,4 +1,4 @@
-"""Rows and lines that describe a dataset's records."""
+"""The rows that `fibench list` prints, and the text of `fibench show`."""
 
 from collections import Counter
 from collections.abc import Iterator

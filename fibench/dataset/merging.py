@@ -1,4 +1,4 @@
-"""Joining datasets. Everything is read and compared before anything is written."""
+"""Merges datasets. Everything is read and compared before anything is written."""
 
 import hashlib
 import shutil

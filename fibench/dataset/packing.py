@@ -1,4 +1,4 @@
-"""Between a solution JSON and the ordinary files that people edit."""
+"""Packs source files into a solution, and unpacks a solution into files to edit."""
 
 import getpass
 from pathlib import Path

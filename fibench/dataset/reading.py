@@ -1,4 +1,4 @@
-"""The one parser: bytes to records, with each fault named by file and line."""
+"""Parses JSON and JSONL files into records, and names each fault by file and line."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A first solution to edit."""
+"""Makes the starter solution that `fibench new` writes."""
 
 import getpass
 import keyword

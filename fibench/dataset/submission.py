@@ -1,4 +1,4 @@
-"""Filing a solution in a dataset."""
+"""Checks a solution, and writes it into a dataset."""
 
 import ast
 from pathlib import Path, PurePosixPath

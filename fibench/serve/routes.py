@@ -116,15 +116,16 @@ def _add_task_routes(app: FastAPI, service: Service) -> None:
         return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
 
     async def awaited(ids: list[str], seconds: float) -> list[bytes]:
+        def is_done(task: Task) -> bool:
+            return task.is_finished or service.is_closing()
+
         found = {id: queue.find(id) for id in dict.fromkeys(ids)}
         with suppress(TimeoutError):
             async with asyncio.timeout(min(seconds, MAX_WAIT_S)):
                 for task in (task for task in found.values() if isinstance(task, Task)):
-                    with _watching(
-                        task, lambda task: task.is_finished or service.is_closing()
-                    ) as over:
-                        if not (task.is_finished or service.is_closing()):
-                            await over.wait()
+                    with _watching(task, is_done) as done:
+                        if not is_done(task):
+                            await done.wait()
         views = {id: queue.view(task) for id, task in found.items()}
         return [views[id] for id in ids]
 

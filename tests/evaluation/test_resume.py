@@ -6,7 +6,7 @@ import pytest
 
 import fibench
 from fibench.analysis import latest
-from fibench.serve.board import Board
+from fibench.serve.leaderboard import LeaderboardCache
 from tests.support.applied import double, ones
 from tests.support.toys import HONEST_DOUBLE, Bench, define, solve, workload, write_dataset
 
@@ -56,7 +56,7 @@ def explained(evaluator, **config):
 
 def test_an_imported_package_is_part_of_the_code(evaluator, evaluate, library):
     source = "def run(x):\n    import own_kernels\n    return own_kernels.double(x)\n"
-    board = Board(evaluator.dataset)
+    board = LeaderboardCache(evaluator.dataset)
     (library / "own_kernels.py").write_text("def double(x): return x * 3")
     assert evaluate(source) == (["mismatch"] * 2, 0)
     (library / "own_kernels.py").write_text("def double(x): return x + x  # mended")

@@ -1,11 +1,11 @@
 """Read traces: as a DataFrame, a leaderboard, a comparison or a page. Nothing imports torch."""
 
 from fibench.analysis.comparison import Comparison, compare, remeasure
-from fibench.analysis.counting import latest
+from fibench.analysis.current import latest
 from fibench.analysis.leaderboard import Report, rank
-from fibench.analysis.loading import load_traces
-from fibench.analysis.profiles import load_profiles
-from fibench.analysis.sources import BadLineWarning
+from fibench.analysis.load.profiles import load_profiles
+from fibench.analysis.load.sources import BadLineWarning
+from fibench.analysis.load.traces import load_traces
 
 __all__ = [
     "BadLineWarning",

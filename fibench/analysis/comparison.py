@@ -1,48 +1,37 @@
 """Whether B is faster than A, workload by workload."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 
-from fibench.analysis import noise, sweeps
-from fibench.analysis.by_pass import fails_only_backward, pass_of, passes_backward
-from fibench.analysis.columns import axis_values, optional
-from fibench.analysis.counting import last_of_pass, oldest_first, tally
-from fibench.analysis.loading import frame_of
-from fibench.analysis.results import (
+from fibench.analysis import sweeps
+from fibench.analysis.current import last_of_pass, tally
+from fibench.analysis.load.columns import axis_values, has, optional
+from fibench.analysis.load.grouping import oldest_first
+from fibench.analysis.load.sources import Location, warn_of
+from fibench.analysis.load.traces import frame_of
+from fibench.analysis.passes import fails_only_backward, pass_of
+from fibench.analysis.runs import traces_of
+from fibench.analysis.times import (
     BACKWARD_ALONE,
     DEFAULT_TIMES,
     TIMES_OF_BOTH_PASSES,
     require_ranked,
     timed,
 )
-from fibench.analysis.runs import traces_of
-from fibench.analysis.sources import Location, warn_of
 from fibench.dataset import Problem
 from fibench.errors import FibenchError
-from fibench.schema import Solution, Trace, Workload
-
-if TYPE_CHECKING:
-    from fibench.evaluation.evaluator import Evaluator
+from fibench.failures import BROKEN_RULES
+from fibench.schema import Solution, Trace, Workload, noise
 
 ROUNDS = 4
 NOT_RUN = "NOT_RUN"
-_COLUMNS = [
-    "uuid",
-    "axes",
-    "a_status",
-    "b_status",
-    "a_ms",
-    "b_ms",
-    "ratio",
-    "low",
-    "high",
-    "verdict",
-]
+_INTERVAL = ("ratio", "low", "high")
+_COLUMNS = ["uuid", "axes", "a_status", "b_status", "a_ms", "b_ms", *_INTERVAL, "verdict"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -157,6 +146,8 @@ def compare_stored(
     both = pd.concat([first.assign(side="a"), second.assign(side="b")])
     is_unshared = sweeps.unshared(both, "side")
     in_first, in_second = np.split(is_unshared, [len(first)])
+    if in_first.all() or in_second.all():
+        is_unshared[:] = False
     comparison = _compare(names, first[~in_first], second[~in_second], time)
     comparison.notes.extend(sweeps.notes_on(both[is_unshared]))
     for name, counts in zip(names, tallies, strict=True):
@@ -173,12 +164,19 @@ def _with_backward_faults(comparison: Comparison, *sides: pd.DataFrame) -> Compa
         for name, uuids in zip((comparison.a, comparison.b), failed, strict=True)
         if uuids
     ]
-    lost = len(failed[1] & {*first["uuid"][passes_backward(first)]})
+    lost = len(failed[1] & {*first["uuid"][has(first, "backward_latency_ms")]})
     return replace(comparison, notes=comparison.notes + notes, lost_backward=lost)
 
 
+class _Evaluator(Protocol):
+    """`fibench.Evaluator`, which this package must not import."""
+
+    @property
+    def evaluate(self) -> Callable[..., Any]: ...
+
+
 def remeasure(
-    evaluator: "Evaluator",
+    evaluator: _Evaluator,
     a: Solution,
     b: Solution,
     workloads: Sequence[str | Workload] | None = None,
@@ -208,7 +206,7 @@ def remeasure(
             measured[side].extend(results)
     # Every round counts, unless the solution broke a rule in one.
     first, second = (
-        counts.counted if (counts := tally(side)).offences else side
+        tally(side).counted if side["reason"].isin(BROKEN_RULES).any() else side
         for side in map(frame_of, measured)
     )
     return _compare((a.name, b.name), first, second, time)
@@ -299,17 +297,20 @@ def _row(uuid: str, a: _Estimate | None, b: _Estimate | None) -> dict[str, Any]:
 
 def _interval(a: Sequence[_Estimate], b: Sequence[_Estimate]) -> dict[str, Any]:
     if not a:
-        return dict.fromkeys(["ratio", "low", "high"], math.nan)
+        return dict.fromkeys(_INTERVAL, math.nan)
     log_ratio = float(np.mean([y.log_ms - x.log_ms for x, y in zip(a, b, strict=True)]))
     margin = math.hypot(
-        *(noise.of_mean(*np.array([(e.floor, e.spread) for e in side]).T) for side in (a, b))
+        *(noise.of_mean([e.floor for e in side], [e.spread for e in side]) for side in (a, b))
     )
+    verdict = "slower" if log_ratio > 0 else "faster"
     return {
         "ratio": math.exp(log_ratio),
         "low": math.exp(log_ratio - margin),
         # Capped, as an absurd spread in a trace would overflow.
         "high": math.exp(min(log_ratio + margin, 700)),
-        "verdict": noise.verdict(log_ratio, margin),
+        "verdict": verdict
+        if noise.is_clearly_faster(0, abs(log_ratio), margin)
+        else "no clear difference",
     }
 
 

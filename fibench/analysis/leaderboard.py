@@ -2,57 +2,54 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fibench.analysis import noise, sweeps
-from fibench.analysis.boards import Board, boards, mean_of_present
-from fibench.analysis.by_pass import fails_only_backward, pass_of
-from fibench.analysis.columns import axis_values
-from fibench.analysis.counting import last_of_pass, tally
-from fibench.analysis.results import BACKWARD_ALONE, BASIS, timed
-from fibench.analysis.weighting import Calls, WeightedBoard, called
+from fibench.analysis import sweeps
+from fibench.analysis.current import last_of_pass, tally
+from fibench.analysis.load.columns import Row, axis_values
+from fibench.analysis.matrix import ResultMatrix, matrices, mean_of_present
+from fibench.analysis.passes import fails_only_backward, pass_of
+from fibench.analysis.times import BACKWARD_ALONE, GROUP_KEYS, timed
 from fibench.errors import FibenchError, did_you_mean
+from fibench.schema import noise
 from fibench.schema.solution import BASELINE_AUTHOR
 
 _WEIGHTED = "Means are weighted by traced calls. Workloads that were never called are left out."
-
-Row = dict[str, Any]
 _SPEEDUPS = [
     *("speedup_over_reference", "speedup_over_baseline"),
     *("partial_speedup_over_reference", "partial_speedup_over_baseline"),
 ]
 _LEADERBOARD = [
-    *(*BASIS, "rank", "solution", "author", "passed", "failed", "workloads", "pass_rate"),
+    *(*GROUP_KEYS, "rank", "solution", "author", "passed", "failed", "workloads", "pass_rate"),
     *("complete", "best_on", "geomean_ms", *_SPEEDUPS, "baseline", "uncertainty", "not_run"),
 ]
-_BEST = [*BASIS, "uuid", "axes", "solution", "ms", "tied_with"]
-_AUTHORS = [*BASIS[1:], "rank", "author", "solved", "definitions", "complete", *_SPEEDUPS]
+_BEST = [*GROUP_KEYS, "uuid", "axes", "solution", "ms", "tied_with"]
+_AUTHORS = [*GROUP_KEYS[1:], "rank", "author", "solved", "definitions", "complete", *_SPEEDUPS]
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     leaderboard: pd.DataFrame
-    """A row for each solution on each board: a definition, a hardware, a time and a clock."""
+    """A row for each solution in each group: a definition, a hardware, a time and a clock."""
     authors: pd.DataFrame
     """A row for each author on each hardware, time and clock."""
     notes: list[str]
     results: pd.DataFrame
     """The traces that count."""
-    boards: list[Board]
+    matrices: list[ResultMatrix]
 
     @cached_property
     def best(self) -> pd.DataFrame:
-        """A row for each workload on each board."""
-        return _best(self.boards, self.results)
+        """A row for each workload in each group."""
+        return _best(self.matrices, self.results)
 
     def __repr__(self) -> str:
-        return f"<Report: {len(self.boards)} leaderboards from {len(self.results):,} results>"
+        return f"<Report: {len(self.matrices)} leaderboards from {len(self.results):,} results>"
 
 
 def rank(
@@ -60,7 +57,7 @@ def rank(
     *,
     time: str | None = None,
     baseline: str | None = None,
-    calls: Calls | None = None,
+    calls: Mapping[tuple[str, str], int] | None = None,
     allow_loose: bool = False,
     swept: bool = False,
 ) -> Report:
@@ -80,16 +77,17 @@ def rank(
     counts = tally(traces, allow_loose=allow_loose)
     current, notes = counts.counted, counts.notes
     results = timed(last_of_pass(current, pass_of(time)), time)
+    weights = np.ones(len(results))
     if calls is not None:
-        results, notes = called(results, calls), [_WEIGHTED, *notes]
+        keys = zip(results["definition"], results["uuid"], strict=True)
+        weights, notes = np.array([calls.get(key, 0) for key in keys], float), [_WEIGHTED, *notes]
     elif not swept and (is_unshared := sweeps.unshared(results)).any():
-        results, notes = results[~is_unshared], notes + sweeps.notes_on(results[is_unshared])
-    lacks_time = (results["status"] == "PASSED") & results["ms"].isna()
-    results = results[~lacks_time].reset_index(drop=True)
-    found = list(boards(results))
-    if calls is not None:
-        found = [WeightedBoard.of(board, results, calls) for board in found]
-    standings = [list(_solutions(board, baseline or BASELINE_AUTHOR)) for board in found]
+        weights[is_unshared], notes = 0, notes + sweeps.notes_on(results[is_unshared])
+    lacks_time = ((results["status"] == "PASSED") & results["ms"].isna()).to_numpy() & (weights > 0)
+    is_ranked = ~lacks_time & (weights > 0)
+    results = results[is_ranked].reset_index(drop=True)
+    found = list(matrices(results, weights[is_ranked]))
+    leaderboards = [list(_solutions(matrix, baseline or BASELINE_AUTHOR)) for matrix in found]
     if pass_of(time) == "forward":
         failed = current["solution"][fails_only_backward(current)]
         notes += [
@@ -106,31 +104,31 @@ def rank(
             f"Left out for having no {time or 'time'}: {lacks_time.sum():,} of the passes."
         )
     return Report(
-        pd.DataFrame([row for rows in standings for row in rows], columns=_LEADERBOARD),
-        pd.DataFrame(_authors(standings), columns=_AUTHORS),
+        pd.DataFrame([row for rows in leaderboards for row in rows], columns=_LEADERBOARD),
+        pd.DataFrame(_authors(leaderboards), columns=_AUTHORS),
         notes,
         results,
         found,
     )
 
 
-def _solutions(board: Board, baseline_name: str) -> Iterator[Row]:
-    baseline = board.baseline(baseline_name)
-    baseline_ms = np.nan if baseline is None else board.ms[baseline]
+def _solutions(matrix: ResultMatrix, baseline_name: str) -> Iterator[Row]:
+    baseline = matrix.baseline(baseline_name)
+    baseline_ms = np.nan if baseline is None else matrix.ms[baseline]
     geomean_ms, over_reference, over_baseline = (
-        np.exp(board.mean(np.log(values))).tolist()
-        for values in (board.ms, board.over_reference, baseline_ms / board.ms)
+        np.exp(matrix.mean(np.log(values))).tolist()
+        for values in (matrix.ms, matrix.over_reference, baseline_ms / matrix.ms)
     )
-    ranks, workloads = noise.ranks(board.standings), board.ms.shape[1]
-    evaluated, best_on = (board.rows >= 0).sum(axis=1), board.is_best.sum(axis=1)
-    for index in board.order:
-        passed, _, uncertainty = board.standings[index]
+    ranks, workloads = noise.ranks(matrix.scores), matrix.ms.shape[1]
+    evaluated, best_on = (matrix.rows >= 0).sum(axis=1), matrix.is_best.sum(axis=1)
+    for index in matrix.order:
+        passed, _, uncertainty = matrix.scores[index]
         is_complete = passed == workloads
         yield {
-            **board.basis,
+            **matrix.group,
             "rank": ranks[index],
-            "solution": board.solutions[index],
-            "author": board.authors[index],
+            "solution": matrix.solutions[index],
+            "author": matrix.authors[index],
             "passed": passed,
             "failed": int(evaluated[index]) - passed,
             "workloads": workloads,
@@ -139,7 +137,7 @@ def _solutions(board: Board, baseline_name: str) -> Iterator[Row]:
             "best_on": int(best_on[index]),
             "geomean_ms": geomean_ms[index] if is_complete else math.nan,
             **_speedups(is_complete, over_reference[index], over_baseline[index]),
-            "baseline": None if baseline is None else board.solutions[baseline],
+            "baseline": None if baseline is None else matrix.solutions[baseline],
             "uncertainty": uncertainty if passed else math.nan,
         }
 
@@ -150,43 +148,43 @@ def _speedups(is_complete: bool, over_reference: float, over_baseline: float) ->
     return {"complete": is_complete, **dict(zip(_SPEEDUPS, values, strict=True))}
 
 
-def _best(found: Sequence[Board], results: pd.DataFrame) -> pd.DataFrame:
+def _best(found: Sequence[ResultMatrix], results: pd.DataFrame) -> pd.DataFrame:
     rows, samples = [], []
-    for board in found:
-        names = np.array(board.solutions, object)
-        samples += board.rows.max(axis=0).tolist()
-        for column, winner in enumerate(board.winners.tolist()):
-            best = names[board.is_best[:, column]].tolist()
+    for matrix in found:
+        names = np.array(matrix.solutions, object)
+        samples += matrix.workload_rows.tolist()
+        for column, winner in enumerate(matrix.winners.tolist()):
+            best = names[matrix.is_best[:, column]].tolist()
             rows.append(
                 {
-                    **board.basis,
+                    **matrix.group,
                     "solution": names[winner] if best else None,
-                    "ms": board.ms[winner, column],
+                    "ms": matrix.ms[winner, column],
                     "tied_with": [name for name in best if name != names[winner]],
                 }
             )
     workloads = results.take(samples)
     for row, uuid, axes in zip(rows, workloads["uuid"], axis_values(workloads), strict=True):
         row |= {"uuid": uuid, "axes": axes}
-    places = {tuple(board.basis.values()): place for place, board in enumerate(found)}
-    rows.sort(key=lambda row: (places[tuple(map(row.get, BASIS))], [*row["axes"].values()]))
+    places = {tuple(matrix.group.values()): place for place, matrix in enumerate(found)}
+    rows.sort(key=lambda row: (places[tuple(map(row.get, GROUP_KEYS))], [*row["axes"].values()]))
     return pd.DataFrame(rows, columns=_BEST)
 
 
-def _authors(standings: Sequence[list[Row]]) -> list[Row]:
+def _authors(leaderboards: Sequence[list[Row]]) -> list[Row]:
     """An author solves a definition by passing all its workloads with one solution."""
-    arenas: dict[tuple[str, ...], list[list[Row]]] = defaultdict(list)
-    for rows in standings:
+    groups: dict[tuple[str, ...], list[list[Row]]] = defaultdict(list)
+    for rows in leaderboards:
         if rows[0]["time"]:
-            arenas[tuple(rows[0][name] for name in BASIS[1:])].append(rows)
+            groups[tuple(rows[0][name] for name in GROUP_KEYS[1:])].append(rows)
     return [
-        dict(zip(BASIS[1:], arena, strict=True)) | row
-        for arena, leaderboards in sorted(arenas.items())
-        for row in _authors_of_arena(leaderboards)
+        dict(zip(GROUP_KEYS[1:], group, strict=True)) | row
+        for group, own in sorted(groups.items())
+        for row in _ranked_authors(own)
     ]
 
 
-def _authors_of_arena(leaderboards: Sequence[list[Row]]) -> list[Row]:
+def _ranked_authors(leaderboards: Sequence[list[Row]]) -> list[Row]:
     solved: dict[str, dict[str, Row]] = {}
     for rows in leaderboards:
         for row in rows:
@@ -194,17 +192,17 @@ def _authors_of_arena(leaderboards: Sequence[list[Row]]) -> list[Row]:
             if row["complete"]:
                 behind = row["geomean_ms"] / rows[0]["geomean_ms"]
                 own.setdefault(row["definition"], row | {"behind": behind})
-    standings, authors = [], []
+    scores, authors = [], []
     for author, own in solved.items():
         names = ("behind", "speedup_over_reference", "speedup_over_baseline")
         figures = np.array([[row[name] for row in own.values()] for name in names], float)
         behind, *speedups = mean_of_present(np.log(figures))
         uncertainty = sum(row["uncertainty"] for row in own.values()) / (len(own) or 1)
-        standings.append((len(own), behind if own else 0.0, uncertainty))
+        scores.append(noise.Score(len(own), behind if own else 0.0, uncertainty))
         authors.append(
             {"author": author, "solved": len(own), "definitions": len(leaderboards)}
             | _speedups(len(own) == len(leaderboards), *np.exp(speedups))
         )
-    ranked = zip(noise.ranks(standings), standings, authors, strict=True)
-    order = sorted(ranked, key=lambda entry: (entry[0], entry[1][1], entry[2]["author"]))
+    ranked = zip(noise.ranks(scores), scores, authors, strict=True)
+    order = sorted(ranked, key=lambda entry: (entry[0], entry[1].time, entry[2]["author"]))
     return [row | {"rank": place} for place, _, row in order]

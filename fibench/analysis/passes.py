@@ -1,283 +1,58 @@
-"""Results on forward and backward passes, in the columns of two kinds of published table."""
+"""A run with `--backward` is a result for each pass, and one may pass where the other fails."""
 
-import hashlib
-import json
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from fibench.analysis import by_pass
-from fibench.analysis.columns import FIELDS, axis_values, optional
-from fibench.analysis.counting import oldest_first
-from fibench.analysis.export import is_among
-from fibench.analysis.results import require_ranked
-from fibench.analysis.tables import Row, records
-from fibench.analysis.versions import unversioned
-from fibench.errors import FibenchError
-from fibench.schema import Definition
-from fibench.schema.definition import dtype_of
+from fibench.analysis.load.columns import PASS_FIELDS, Column, Mask, Row, has, optional
+from fibench.analysis.load.grouping import cells, groups_of, one_of_each
 
-_KERNEL_TIMES = ("kernel_gpu_ms", "kernel_ms")
-_HAS_TRUTH = "export.has_truth"
-_MIB = 1 << 20
-_POPCORN_SCHEMA = 3
-_POPCORN_LIMITS = {"out_of_memory": "oom", "unsupported": "skip", "timeout": "timeout"}
-_POPCORN_STATUSES = {"PASSED": "pass", "RUNTIME_ERROR": "crash", "COMPILE_ERROR": "crash"}
+Pass = Literal["forward", "backward"]
 
 
-class _Result(NamedTuple):
-    definition: Definition
-    solution: str
-    author: str | None
-    uuid: str
-    dims: dict[str, int]
-    """The constant axes too."""
-    inputs: Row
-    evaluation: Row
-    """As in the trace, less what is empty."""
-    has_backward: bool
-    has_truth: bool
-
-    @property
-    def name(self) -> str:
-        return unversioned(self.solution, self.at("provenance", "solution_hash"))
-
-    @property
-    def impl(self) -> str:
-        return self.name.removesuffix(f"_{self.definition.name}")
-
-    @property
-    def cell(self) -> tuple[str | None, ...]:
-        hardware = self.at("environment", "hardware")
-        return (self.definition.name, self.author, self.name, self.uuid, hardware)
-
-    @property
-    def forward(self) -> Row:
-        return self.at("performance") or self.at("forward") or {}
-
-    @property
-    def training(self) -> Row:
-        """The forward pass that goes with the backward pass, since work can move between them."""
-        return self.forward | (self.forward.get("autograd") or {})
-
-    @property
-    def backward(self) -> Row:
-        return self.forward.get("backward") or {}
-
-    def at(self, *keys: str) -> Any:
-        return _at(self.evaluation, *keys)
-
-    def time(self, chosen: str | None) -> str | None:
-        return chosen or next((name for name in _KERNEL_TIMES if self.training.get(name)), None)
+def pass_of(time: str | None) -> Pass:
+    return "backward" if time and time.startswith("backward_") else "forward"
 
 
-def attention_passes(
-    traces: pd.DataFrame,
-    definitions: Mapping[str, Definition],
-    time: str | None = None,
-    *,
-    solutions: Collection[str] | None = None,
-) -> pd.DataFrame:
-    """A row for each solution on each case that has a `head_dim` and a `seq_len`."""
-    _require_kernel_time(time)
-    results = _results(traces, definitions, solutions)
-    fitting = (result for result in results if {"head_dim", "seq_len"} <= result.dims.keys())
-    chosen = _fullest(fitting, lambda result: result.cell, lambda result: result.has_backward)
-    if not chosen:
-        raise FibenchError("there are no such results with a head_dim and a seq_len")
-    table = pd.DataFrame(_passes(result, time) for result in chosen).assign(impl=_impls(chosen))
-    figures = (name for name in table.columns if name.endswith(("_ms", "_mib")))
-    order = ["hardware", "dtype", "d", "seq_len", "other_axes", "impl"]
-    return table.astype(dict.fromkeys(figures, float)).sort_values(order, ignore_index=True)
+def fails_only_backward(traces: pd.DataFrame) -> Mask:
+    return has(traces, "forward_latency_ms")
 
 
-def error_budgets(
-    traces: pd.DataFrame,
-    definitions: Mapping[str, Definition],
-    time: str | None = None,
-    *,
-    solutions: Collection[str] | None = None,
-) -> pd.DataFrame:
-    """A row for each solution on each case, with and without its backward pass."""
-    _require_kernel_time(time)
-    results = _results(traces, definitions, solutions)
-    chosen = _fullest(results, lambda r: (r.cell, r.has_backward), lambda r: r.has_truth)
-    if not chosen:
-        raise FibenchError("there are no such results; see `fibench sweep`")
-    chosen.sort(key=lambda result: result.has_backward)
-    table = pd.DataFrame(_budgets(result, time) for result in chosen)
-    return table.assign(impl=_impls(chosen)).astype({"reps": "Int64"})
+def has_backward(traces: pd.DataFrame) -> Mask:
+    """Only its settings show that a run whose forward pass failed was to have a backward pass."""
+    was_asked = map_settings(traces, lambda settings: settings.get("backward"))
+    return was_asked | fails_only_backward(traces) | has(traces, "backward_latency_ms")
 
 
-def has_truth(traces: pd.DataFrame) -> by_pass.Rows:
-    """Whether each was judged against the reference in float64."""
-    return np.array(
-        [bool(_at(s, "tolerance", "truth")) for s in optional(traces, "settings")], bool
-    )
+def map_settings(traces: pd.DataFrame, test: Callable[[Row], object]) -> Mask:
+    groups = groups_of(traces, ["settings"])
+    distinct = cells(traces, ["settings"], one_of_each(groups))
+    return np.array([bool(test(settings or {})) for (settings,) in distinct], bool)[groups]
 
 
-def _fullest(
-    results: Iterable[_Result],
-    row_of: Callable[[_Result], Hashable],
-    tells_more: Callable[[_Result], bool],
-) -> list[_Result]:
-    """The last result of each row, but that a pass does not replace one that tells more."""
-    rows: dict[Hashable, _Result] = {}
-    for result in results:
-        earlier = rows.setdefault(row_of(result), result)
-        if tells_more(result) or not tells_more(earlier) or result.at("status") != "PASSED":
-            rows[row_of(result)] = result
-    return list(rows.values())
-
-
-def _impls(results: list[_Result]) -> list[str]:
-    """With the author where that is all that tells two apart, as for a file named torch.py."""
-    owned = {(result.definition.name, result.impl, result.author) for result in results}
-    authors = Counter((definition, impl) for definition, impl, _ in owned)
-    shared = {impl for (_, impl), count in authors.items() if count > 1}
-    return [f"{r.author}/{r.impl}" if r.impl in shared else r.impl for r in results]
-
-
-def _require_kernel_time(time: str | None) -> None:
-    require_ranked(time)
-    if time not in (None, *_KERNEL_TIMES):
-        raise FibenchError(f"{time} does not time a backward pass alone; use kernel_ms")
-
-
-def _results(
-    traces: pd.DataFrame, definitions: Mapping[str, Definition], solutions: Collection[str] | None
-) -> Iterator[_Result]:
-    """From the results that count, oldest first."""
-    names = [name for name in traces["solution"].unique() if is_among(name, solutions)]
-    traces = traces[traces["solution"].isin(names) & traces["definition"].isin(list(definitions))]
-    current = traces.assign(**{_HAS_TRUTH: has_truth(traces)}).take(oldest_first(traces))
-    paths = {n: FIELDS[n].keys if n in FIELDS else n.split(".") for n in current.columns}
-    wanted = {name: keys[1:] for name, keys in paths.items() if keys[0] == "evaluation"}
-    asked = by_pass.has_backward(current).tolist()
-    for row, axes, has_backward in zip(records(current), axis_values(current), asked, strict=True):
-        evaluation: Row = {}
-        for name, (*parents, key) in wanted.items():
-            if row[name] is not None:
-                branch = evaluation
-                for parent in parents:
-                    branch = branch.setdefault(parent, {})
-                branch[key] = row[name]
-        definition = definitions[row["definition"]]
-        dims = dict(sorted((definition.const_axes | axes).items()))
-        case = (row["uuid"], dims, row.get("inputs") or {})
-        yield _Result(
-            definition,
-            row["solution"],
-            row["author"],
-            *case,
-            evaluation,
-            has_backward,
-            row[_HAS_TRUTH],
-        )
-
-
-def _passes(result: _Result, chosen: str | None) -> Row:
-    forward, backward, time = result.training, result.backward, result.time(chosen)
-    variable = (axis for axis in result.definition.var_axes if axis in result.dims)
-    return {
-        "dtype": dtype_of(result.definition),
-        "d": result.dims["head_dim"],
-        "seq_len": result.dims["seq_len"],
-        "impl": result.impl,
-        "fwd_ms": _at(forward, time),
-        "bwd_ms": _at(backward, time),
-        "e2e_ms": backward.get("latency_ms"),
-        "fwd_peak_mib": _in_mib(forward.get("peak_memory_bytes")),
-        "e2e_peak_mib": _in_mib(backward.get("peak_memory_bytes")),
-        "status": result.at("status"),
-        "reason": result.at("reason"),
-        "other_axes": " ".join(f"{a}={result.dims[a]}" for a in variable if a != "seq_len"),
-        **_origin(result, time),
+def as_pass(traces: pd.DataFrame, pass_: Pass) -> pd.DataFrame:
+    """The traces that tell of one pass, with its status and figures in the usual columns."""
+    if pass_ == "backward":
+        traces = traces[has_backward(traces)]
+        rows = np.ones(len(traces), bool)
+    elif not (rows := fails_only_backward(traces)).any():
+        return traces
+    replaced = {
+        name: with_values(optional(traces, name), rows, optional(traces, f"{pass_}_{name}"))
+        for name in PASS_FIELDS
+        if name in traces or f"{pass_}_{name}" in traces
     }
+    if pass_ == "forward":
+        outcome = {"status": "PASSED", "reason": None, "message": None}
+        replaced |= {n: with_values(traces[n], rows, v) for n, v in outcome.items() if n in traces}
+    return pd.DataFrame({name: traces[name] for name in traces.columns} | replaced)
 
 
-def _budgets(result: _Result, chosen: str | None) -> Row:
-    definition, status, time = result.definition, result.at("status"), result.time(chosen)
-    dtype, libraries = dtype_of(definition), result.at("environment", "libs") or {}
-    scalars = {n: s["value"] for n, s in sorted(result.inputs.items()) if s["type"] == "scalar"}
-    optional_tensors = (n for n, s in definition.inputs.items() if s.optional and s.shape)
-    present = sorted(name for name in optional_tensors if name in result.inputs)
-    identity = [list(result.dims.items()), [], f"torch.{dtype}", list(scalars.items()), present]
-    config = {"args": scalars, "batch": [], "dims": result.dims, "dtype": dtype, "present": present}
-    errors = result.at("correctness", "extra", "errors") or {}
-    results = {f"out{index}": name for index, name in enumerate(definition.results)}
-    gradients = {name: f"grad_{name}" for name in sorted(definition.inputs)}
-    trials = result.at("correctness", "extra", "input_scales")
-    bench = _bench(result, time)
-    return {
-        "schema": _POPCORN_SCHEMA,
-        "op": definition.op_type,
-        "impl": result.impl,
-        "case": ",".join([*_spelt(result.dims), "batch=()", str(dtype), *_spelt(scalars)]),
-        "case_id": hashlib.sha1(json.dumps(identity).encode()).hexdigest()[:12],
-        "device": result.at("environment", "hardware"),
-        "torch": libraries.get("torch"),
-        "backend_version": libraries.get(result.impl) or libraries.get(f"{result.impl}-core"),
-        "ts": (moment := result.at("timestamp")) and moment.isoformat(),
-        "ref_hash": (result.at("provenance", "definition_hash") or "")[:12] or None,
-        "impl_hash": (result.at("provenance", "solution_hash") or "")[:12] or None,
-        "status": _POPCORN_LIMITS.get("timeout" if status == "TIMEOUT" else result.at("reason"))
-        or _POPCORN_STATUSES.get(status, "fail"),
-        "reason": result.at("message"),
-        "grad": result.has_backward,
-        "benchmarked": bool(bench),
-        "bench_error": None,
-        "reps": (trials and len(trials)) if status == "PASSED" else 0,
-        "config": json.dumps(config),
-        "fwd": _json({key: errors.get(name) for key, name in results.items()}),
-        "bwd": _json({key: errors.get(name) for key, name in gradients.items()}),
-        "bench": bench,
-        **_origin(result, time),
-    }
-
-
-def _bench(result: _Result, time: str | None) -> str | None:
-    cells = {}
-    for name, performance, field, memory in (
-        ("fwd", result.training, time, "peak_memory_bytes"),
-        ("bwd", result.backward, time, "peak_memory_bytes"),
-        ("ref_fwd", result.forward, "reference_latency_ms", "reference_peak_memory_bytes"),
-        ("ref_bwd", result.backward, "reference_backward_ms", "reference_peak_memory_bytes"),
-    ):
-        for suffix, quantile in (("ms", "median"), ("q20_ms", "q20"), ("q80_ms", "q80")):
-            cells[f"{name}_{suffix}"] = _at(performance, "measurements", field, quantile)
-        cells[f"{name}_mem_mb"] = _in_mib(performance.get(memory))
-    return _json(cells)
-
-
-def _origin(result: _Result, time: str | None) -> Row:
-    return {
-        "definition": result.definition.name,
-        "solution": result.solution,
-        "workload": result.uuid,
-        "hardware": result.at("environment", "hardware"),
-        "time": time,
-        "clock": _at(result.training, "measurements", time, "clock"),
-    }
-
-
-def _at(value: Any, *keys: str | None) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def _in_mib(count: float | None) -> float | None:
-    return None if count is None else round(count / _MIB, 3)
-
-
-def _spelt(values: Mapping[str, object]) -> list[str]:
-    return [f"{name}={value}" for name, value in values.items()]
-
-
-def _json(cells: Row) -> str | None:
-    measured = {name: value for name, value in cells.items() if value is not None}
-    return json.dumps(measured, sort_keys=True) if measured else None
+def with_values(column: Column, rows: Mask, other: Any) -> Column:
+    """`Series.mask`, also for values that are not among a column's categories."""
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        return column.mask(rows, other)
+    names = np.where(rows, np.asarray(other, object), column.to_numpy(object))
+    return pd.Series(names, column.index, "category")

@@ -4,11 +4,12 @@ import re
 
 import pandas as pd
 
-from fibench.analysis.columns import optional
-from fibench.analysis.counting import PAIR, Tally, oldest_first, tally
-from fibench.analysis.loading import read
-from fibench.analysis.selection import Selection
-from fibench.analysis.sources import Location, TraceSource
+from fibench.analysis.current import PAIR, Tally, tally
+from fibench.analysis.load.columns import optional
+from fibench.analysis.load.filters import Filters
+from fibench.analysis.load.grouping import oldest_first
+from fibench.analysis.load.sources import Location, TraceSource
+from fibench.analysis.load.traces import read
 from fibench.dataset import Problem
 from fibench.errors import FibenchError, did_you_mean
 from fibench.failures import BROKEN_RULES
@@ -25,7 +26,7 @@ def traces_of(
     run = _RUN.fullmatch(side)
     names = None if is_file else [side, run["solution"]] if run else side
     # Few lines pass the filter, so the fast reader would save nothing.
-    traces = read(source, Selection.of(solution=names, hardware=hardware), fast=False)
+    traces = read(source, Filters.of(solution=names, hardware=hardware), fast=False)
     problems += [problem for problem in source.problems if problem not in problems]
     if is_file:
         if (count := traces["solution"].nunique()) != 1:
@@ -55,11 +56,11 @@ def _as_of(run: pd.DataFrame, traces: pd.DataFrame) -> pd.DataFrame:
     others = traces[is_on_hardware & is_near & (traces["status"] != "PASSED")]
     others = others[optional(others, "solution_hash").notna() & ~others.index.isin(run.index)]
     joined = pd.concat([others.take(oldest_first(others)), run])
-    unchanged = dict.fromkeys(["stale", "definition_changed", "solution_changed"], False)
+    unchanged = dict.fromkeys(["definition_changed", "solution_changed"], False)
     return joined.assign(timestamp=run["timestamp"].max(), **unchanged)
 
 
-def runs(traces: pd.DataFrame) -> list[pd.DataFrame]:
+def _runs(traces: pd.DataFrame) -> list[pd.DataFrame]:
     """One solution's traces, oldest run first.
 
     A run is the traces that share a seed. Where a pair is there twice under one seed, or under
@@ -73,7 +74,7 @@ def runs(traces: pd.DataFrame) -> list[pd.DataFrame]:
 
 
 def _one_run(traces: pd.DataFrame, solution: str, number: int) -> pd.DataFrame:
-    found = runs(traces)
+    found = _runs(traces)
     seeded = [run for run in found if number in set(optional(run, "seed").dropna())]
     if 0 < abs(number) <= len(found):
         return found[number - 1 if number > 0 else number]

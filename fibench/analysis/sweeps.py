@@ -5,11 +5,10 @@ from collections import Counter, defaultdict
 import numpy as np
 import pandas as pd
 
-from fibench.analysis.by_pass import Rows
-from fibench.analysis.counting import flag
+from fibench.analysis.load.columns import Mask, flag
 
 
-def unshared(results: pd.DataFrame, solution: str = "solution") -> Rows:
+def unshared(results: pd.DataFrame, solution: str = "solution") -> Mask:
     """The results on swept workloads that would count against a solution for not running them.
 
     A swept workload is kept if every solution that passes one of the definition's own has run it.

@@ -55,6 +55,10 @@ class DatasetState:
                 self._swept.add((name, workload.uuid))
         return self
 
+    @property
+    def has_workloads(self) -> bool:
+        return any(self._workloads.values())
+
     def has_definition_changed(self, version: Version) -> bool:
         filed = self._definitions.get(version.definition)
         return filed is not None and version.definition_hash not in (None, filed.hash)

@@ -1,11 +1,18 @@
 """The command that writes results as CSV or Parquet."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fibench.cli.options import Commands, add_allow_loose, add_command
 from fibench.cli.output import print_problems, say, warn
 from fibench.errors import FibenchError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from fibench.analysis.load.sources import TraceSource
 
 _LAYOUTS = ("traces", "attention-passes", "error-budgets", "mixed-batches")
 
@@ -28,59 +35,70 @@ def add_commands(commands: Commands) -> None:
 
 def export(arguments: Namespace) -> None:
     """Write results as CSV or Parquet."""
-    from fibench.analysis import counting, export, loading, passes, versions
-    from fibench.analysis.selection import Selection
-    from fibench.analysis.sources import TraceSource
-    from fibench.analysis.tables import as_csv
+    from fibench.analysis.export import batches, passes, tables
+    from fibench.analysis.load.filters import Filters
+    from fibench.analysis.load.sources import TraceSource
+    from fibench.analysis.load.traces import read, require_each
 
-    is_flat = arguments.layout == "traces"
-    if arguments.time and is_flat:
+    layout, time, solutions = arguments.layout, arguments.time, arguments.solution
+    if time and layout == "traces":
         raise FibenchError("--time goes with another --layout; this one has every time")
-    if arguments.output:
-        export.file_format(arguments.output)
+    write = table_writer(arguments.output)
     source = TraceSource(arguments.dataset)
-    wanted = Selection.of(
+    models = arguments.definition if layout == "mixed-batches" else None
+    wanted = Filters.of(
         hardware=arguments.hardware,
-        definition=None if arguments.layout == "mixed-batches" else arguments.definition,
-        solution=arguments.solution if is_flat else None,
+        definition=None if models else arguments.definition,
+        solution=solutions if layout == "traces" else None,
     )
-    traces = loading.read(source, wanted)
+    traces = read(source, wanted)
     print_problems(source.problems)
-    loading.require_each(traces, wanted, source)
-    if arguments.latest or not is_flat:
-        outdated = versions.out_of_date(traces, source.definitions, source.solutions)
-        _warn_of_outdated(
-            [n for n in traces["solution"][outdated] if export.is_among(n, arguments.solution)]
-        )
-        traces = traces[~outdated]
-        truths = arguments.layout in ("attention-passes", "error-budgets") and passes.has_truth(
-            traces
-        )
-        if arguments.layout == "error-budgets":
-            # This table is about the float64 truth, so a failure against it is shown.
-            traces = traces.assign(stricter_tolerance=traces["stricter_tolerance"] & ~truths)
-        counts = counting.tally(traces, allow_loose=arguments.allow_loose, apart=truths)
-        for note in counts.notes:
-            warn(note)
-        traces = counts.counted
-    if is_flat:
-        table = export.flat_traces(traces, source.definitions)
-    elif arguments.layout == "mixed-batches":
-        table = export.mixed_batches(
-            traces, arguments.time, models=arguments.definition, solutions=arguments.solution
-        )
+    require_each(traces, wanted, source)
+    if arguments.latest or layout != "traces":
+        traces = _counted(traces, source, arguments)
+    if layout == "traces":
+        write(tables.flat_traces(traces, source.definitions))
+        return
+    if layout == "mixed-batches":
+        table = batches.mixed_batches(traces, time, models=models, solutions=solutions)
     else:
-        is_budgets = arguments.layout == "error-budgets"
-        lay_out = passes.error_budgets if is_budgets else passes.attention_passes
-        table = lay_out(traces, source.definitions, arguments.time, solutions=arguments.solution)
-    if not is_flat:
-        models = arguments.definition if arguments.layout == "mixed-batches" else None
-        export.require_rows(table, arguments.solution, models)
-    if arguments.output:
-        export.write_table(table, arguments.output)
-        say(f"Wrote {len(table):,} rows to {arguments.output}")
-    else:
-        say(as_csv(table).rstrip("\r\n"))
+        lay_out = passes.error_budgets if layout == "error-budgets" else passes.attention_passes
+        table = lay_out(traces, source.definitions, time, solutions=solutions)
+    tables.require_rows(table, solutions, models)
+    write(table)
+
+
+def table_writer(path: Path | None) -> Callable[["DataFrame"], None]:
+    """Checks the file's name before any work is done. Without a file, the table is printed."""
+    from fibench.analysis.export.tables import file_format, write_table
+    from fibench.analysis.report.text import as_csv
+
+    def write(table: "DataFrame") -> None:
+        if path:
+            write_table(table, path)
+        say(f"Wrote {len(table):,} rows to {path}" if path else as_csv(table).rstrip("\r\n"))
+
+    if path:
+        file_format(path)
+    return write
+
+
+def _counted(traces: "DataFrame", source: "TraceSource", arguments: Namespace) -> "DataFrame":
+    from fibench.analysis.current import tally
+    from fibench.analysis.export import passes, tables, versions
+
+    outdated = versions.out_of_date(traces, source.definitions, source.solutions)
+    names = traces["solution"][outdated]
+    _warn_of_outdated([name for name in names if tables.is_among(name, arguments.solution)])
+    traces = traces[~outdated]
+    truths = arguments.layout in ("attention-passes", "error-budgets") and passes.has_truth(traces)
+    if arguments.layout == "error-budgets":
+        # This table is about the float64 truth, so a failure against it is shown.
+        traces = traces.assign(stricter_tolerance=traces["stricter_tolerance"] & ~truths)
+    counts = tally(traces, allow_loose=arguments.allow_loose, apart=truths)
+    for note in counts.notes:
+        warn(note)
+    return counts.counted
 
 
 def _warn_of_outdated(solutions: list[str]) -> None:

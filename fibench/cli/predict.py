@@ -40,8 +40,8 @@ def _axis(text: str) -> tuple[str, int]:
 
 def predict(arguments: Namespace) -> None:
     """Estimate the times of a shape that was never run."""
-    from fibench.analysis.prediction import Accuracy, Prediction, Predictor, Step, tables
-    from fibench.analysis.sources import TraceSource
+    from fibench.analysis.load.sources import TraceSource
+    from fibench.analysis.prediction import Accuracy, Prediction, Predictor, Step, text
 
     if arguments.step and (arguments.solution or arguments.axis or arguments.errors):
         raise FibenchError("--solution, --axis and --errors go with --definition, not --step")
@@ -62,6 +62,6 @@ def predict(arguments: Namespace) -> None:
     if arguments.json:
         print_json(result.to_dict())
     else:
-        print_tables(tables.tables_of(result), [], "table")
-    for line in tables.warnings_of(result):
+        print_tables(text.tables_of(result), [], "table")
+    for line in text.warnings_of(result):
         warn(line)

@@ -8,6 +8,7 @@ from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
 from fibench.cli.evaluate import add_allow_read
+from fibench.cli.export import table_writer
 from fibench.cli.options import Commands, add_command
 from fibench.cli.output import print_json, print_problems, print_table, say, warn
 from fibench.errors import FibenchError
@@ -111,15 +112,13 @@ def sanitize(arguments: Namespace) -> int:
 
 def export_profiles(arguments: Namespace) -> None:
     """Write the stored launches as CSV or Parquet."""
-    from fibench.analysis import export, profiles
-    from fibench.analysis.selection import Selection
-    from fibench.analysis.tables import as_csv
+    from fibench.analysis.load import profiles
+    from fibench.analysis.load.filters import Filters
 
     if arguments.hold_out and arguments.layout == "launches":
         raise FibenchError("--hold-out goes with --layout shape-labelled")
-    if arguments.output:
-        export.file_format(arguments.output)
-    wanted = Selection.of(
+    write = table_writer(arguments.output)
+    wanted = Filters.of(
         definition=arguments.definition, solution=arguments.solution, hardware=arguments.hardware
     )
     found, problems = profiles.read_profiles(arguments.dataset, wanted, latest=arguments.latest)
@@ -130,14 +129,9 @@ def export_profiles(arguments: Namespace) -> None:
     if unknown := {*(arguments.hold_out or ())} - {one.definition for one in found}:
         raise FibenchError(f"there is no profile of {min(unknown)!r} to hold out")
     if arguments.layout == "launches":
-        table = profiles.launch_table(found)
+        write(profiles.launch_table(found))
     else:
-        table = profiles.shape_labelled(found, arguments.hold_out or ())
-    if arguments.output:
-        export.write_table(table, arguments.output)
-        say(f"Wrote {len(table):,} rows to {arguments.output}")
-    else:
-        say(as_csv(table).rstrip("\r\n"))
+        write(profiles.shape_labelled(found, arguments.hold_out or ()))
 
 
 def _subject(arguments: Namespace) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from fibench.errors import FibenchError
 
 if TYPE_CHECKING:
     from fibench.analysis.comparison import Comparison
-    from fibench.analysis.tables import TextTable
+    from fibench.analysis.report.text import TextTable
     from fibench.dataset import Problem
 
 _TIME_HELP = (
@@ -121,25 +121,27 @@ def _without_garbage_collection() -> Iterator[None]:
 @_without_garbage_collection()
 def report(arguments: Namespace) -> None:
     """Rank solutions and authors."""
-    from fibench.analysis import leaderboard, loading, tables
-    from fibench.analysis.results import RANKING_COLUMNS
-    from fibench.analysis.selection import Selection
-    from fibench.analysis.sources import TraceSource
+    from fibench.analysis import leaderboard
+    from fibench.analysis.load.filters import Filters
+    from fibench.analysis.load.sources import TraceSource
+    from fibench.analysis.load.traces import read, require_each
+    from fibench.analysis.report import text
+    from fibench.analysis.times import RANKING_COLUMNS
 
     if arguments.format == "csv" and len(arguments.table or ()) > 1:
         raise FibenchError("a CSV file holds one table; give --table one name")
     source = TraceSource(arguments.dataset)
-    wanted = Selection.of(
+    wanted = Filters.of(
         definition=arguments.definition, solution=arguments.solution, hardware=arguments.hardware
     )
-    traces = loading.read(source, wanted if arguments.html else wanted.of_columns(RANKING_COLUMNS))
+    traces = read(source, wanted if arguments.html else wanted.of_columns(RANKING_COLUMNS))
     calls = source.dataset.calls() if arguments.weighted and source.dataset else None
     print_problems(source.problems)
     if arguments.weighted and not calls:
         raise FibenchError(
             f"{source.path} has no calls/ to weight by; `enable_tracing` counts them"
         )
-    loading.require_each(traces, wanted, source)
+    require_each(traces, wanted, source)
     ranked = leaderboard.rank(
         traces,
         time=arguments.time,
@@ -149,33 +151,31 @@ def report(arguments: Namespace) -> None:
         swept=arguments.swept,
     )
     if arguments.html:
-        from fibench.analysis.page import write_page
+        from fibench.analysis.report.html import write_page
 
         write_page(ranked, source, arguments.html)
         say(f"Wrote {arguments.html}")
     elif arguments.format == "json":
-        print_json(tables.as_json(ranked, arguments.table or tables.TABLES))
+        print_json(text.as_json(ranked, arguments.table or text.TABLES))
     elif arguments.format == "csv":
-        _print_csv(
-            tables.as_csv(getattr(ranked, (arguments.table or tables.TABLES)[0])), ranked.notes
-        )
+        _print_csv(text.as_csv(getattr(ranked, (arguments.table or text.TABLES)[0])), ranked.notes)
     else:
-        texts = tables.report_tables(ranked, arguments.table)
-        print_tables(texts, tables.report_notes(ranked, texts), arguments.format)
+        texts = text.report_tables(ranked, arguments.table)
+        print_tables(texts, text.report_notes(ranked, texts), arguments.format)
 
 
 def compare(arguments: Namespace) -> int:
     """Say whether B is faster than A, workload by workload."""
-    from fibench.analysis import tables
+    from fibench.analysis.report import text
 
     comparison = _remeasured(arguments) if arguments.remeasure else _stored(arguments)
     if arguments.format == "json":
-        print_json(tables.as_json(comparison))
+        print_json(text.as_json(comparison))
     elif arguments.format == "csv":
-        _print_csv(tables.as_csv(comparison.workloads), comparison.notes)
+        _print_csv(text.as_csv(comparison.workloads), comparison.notes)
     else:
         notes = [*comparison.notes, comparison.summary]
-        print_tables([tables.comparison_table(comparison)], notes, arguments.format)
+        print_tables([text.comparison_table(comparison)], notes, arguments.format)
     percent = arguments.fail_if_slower
     reasons = [] if percent is None else comparison.regressions(percent)
     for reason in reasons:
@@ -225,7 +225,7 @@ def merge(arguments: Namespace) -> int:
 
 
 def print_tables(texts: Sequence["TextTable"], notes: Sequence[str], style: str) -> None:
-    from fibench.analysis.tables import as_markdown
+    from fibench.analysis.report.text import as_markdown
 
     if style == "markdown":
         say(as_markdown(texts, notes))

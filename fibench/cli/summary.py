@@ -12,6 +12,7 @@ from fibench.evaluation.evaluator import Results
 from fibench.evaluation.protocol import Skip
 from fibench.failures import BROKEN_RULES
 from fibench.schema import Evaluation, Performance, Trace
+from fibench.schema.noise import Score
 
 _TIMES = ("kernel_ms", "kernel_gpu_ms", "latency_ms", "e2e_ms", "speedup_factor")
 _COLUMNS: dict[str, Callable[[Performance], float | None]] = {
@@ -86,9 +87,10 @@ def _means(traces: list[Trace], columns: list[str]) -> list[str]:
     ]
 
 
-def _rank(traces: list[Trace]) -> tuple[bool, int, float]:
+def _rank(traces: list[Trace]) -> tuple[int, float]:
+    passed = 0 if _broke_a_rule(traces) else len(_performances(traces))
     time = _mean(traces, "kernel_gpu_ms") or _mean(traces, "kernel_ms") or 0
-    return _broke_a_rule(traces), -len(_performances(traces)), time
+    return Score(passed, time).sort_key
 
 
 def _broke_a_rule(traces: list[Trace]) -> bool:

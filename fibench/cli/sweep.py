@@ -101,8 +101,8 @@ def sweep(arguments: Namespace) -> int:
             )
     batches = []
     if arguments.batch_spec:
-        from fibench.analysis.export import projections
-        from fibench.analysis.loading import frame_of
+        from fibench.analysis.export.batches import projections
+        from fibench.analysis.load.traces import frame_of
 
         batches = projections(frame_of(found.traces))
     if arguments.json:

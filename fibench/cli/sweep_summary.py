@@ -9,7 +9,7 @@ from fibench.schema import Performance
 from fibench.sweep.results import Outcome, Sweep, group_by
 
 if TYPE_CHECKING:
-    from fibench.analysis.projection import Projection
+    from fibench.analysis.export.batches import Projection
 
 
 def print_sweep(found: Sweep) -> None:

@@ -8,7 +8,7 @@
    until the solution is evaluated under other checks or other libraries.
 5. A solution that broke a rule on any workload passes none.
 
-Each kind of hardware is judged on its own. `analysis.counting` applies these functions to a
+Each kind of hardware is judged on its own. `analysis.current` applies these functions to a
 DataFrame.
 """
 
@@ -63,17 +63,17 @@ class State(Protocol):
 class Result(NamedTuple):
     """What `decide` needs to know of one trace."""
 
-    solution: Hashable
-    """With its definition and hardware."""
+    solution: tuple[str, str, str]
+    """Its definition, hardware and name."""
     workload: str
     kind: Hashable
     """Results of different kinds do not replace each other."""
     status: str
     reason: str | None
-    fails_only_backward: bool
     checks: Hashable
     """From `checks_of`. None for a trace without provenance, whose code may have changed."""
     tolerance: Hashable
+    fails_only_backward: bool
     is_looser: bool
     is_stricter: bool
     has_current_workload: bool
@@ -110,7 +110,7 @@ def checks_of(
     return fibench and (fibench, str(settings.get("rules_hash")), *sorted(libs.items()))
 
 
-def tolerance_of(settings: Mapping[str, Any]) -> Hashable:
+def tolerance_of(settings: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
     limits = settings.get("tolerance")
     items = limits.items() if isinstance(limits, dict) else ()
     return frozenset((name, str(value)) for name, value in items if value is not None)
@@ -305,9 +305,9 @@ def _result(
         is_backward(evaluation),
         evaluation.status,
         evaluation.reason,
-        evaluation.forward is not None,
         checks_of(origin.fibench if origin else None, settings, evaluation.environment.libs),
         tolerance_of(settings),
+        evaluation.forward is not None,
         *state.strictness(trace.definition, settings),
         has_workload,
     )

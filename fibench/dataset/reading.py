@@ -94,16 +94,24 @@ def read_lines(
                 if offset:
                     file.seek(offset)
                 for number, (data, size) in enumerate(islice(lines_of(file), length), first):
-                    text = data.removeprefix(BOM_UTF8).strip()
-                    if size > MAX_RECORD_BYTES:
-                        yield Problem(path, number, TOO_LARGE)
-                    elif text and (not mentioning or mentions(text, mentioning)):
-                        try:
-                            yield Located(parse_record(kind, text, path, number), path, number)
-                        except BadRecord as bad:
-                            yield bad.problem
+                    is_wanted = size > len(data) or not mentioning or mentions(data, mentioning)
+                    if is_wanted and (found := parse_line(kind, data, size, path, number)):
+                        yield found
     except OSError as error:
         yield Problem(path, None, error.strerror or str(error))
+
+
+def parse_line(
+    kind: type[R], data: bytes, size: int, path: Path, number: int
+) -> Located[R] | Problem | None:
+    """One line of a JSONL file, whose whole length is `size`. None if it is blank."""
+    if size > MAX_RECORD_BYTES:
+        return Problem(path, number, TOO_LARGE)
+    try:
+        text = data.removeprefix(BOM_UTF8).strip()
+        return Located(parse_record(kind, text, path, number), path, number) if text else None
+    except BadRecord as bad:
+        return bad.problem
 
 
 def lines_of(file: BinaryIO) -> Iterator[tuple[bytes, int]]:

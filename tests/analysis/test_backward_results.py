@@ -9,7 +9,7 @@ import pytest
 
 import fibench
 from fibench.analysis import compare, latest, rank
-from fibench.analysis.passes import error_budgets
+from fibench.analysis.export.passes import error_budgets
 from tests.support.synthetic import definition, solution, trace, workload, write_dataset
 
 

@@ -13,8 +13,8 @@ from safetensors.numpy import save_file
 
 from fibench import Dataset, FibenchError, Workload
 from fibench.analysis import compare, latest, load_traces, rank
-from fibench.analysis.counting import tally
-from fibench.analysis.sources import TraceSource
+from fibench.analysis.current import tally
+from fibench.analysis.load.sources import TraceSource
 from fibench.build.imports import fingerprints
 from fibench.dataset import current
 from fibench.dataset.workload_check import workload_hash

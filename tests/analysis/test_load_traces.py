@@ -12,10 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fibench
-from fibench.analysis import BadLineWarning, columns, lines, load_traces, scanning
-from fibench.analysis.loading import read
-from fibench.analysis.selection import Selection
-from fibench.analysis.sources import TraceSource
+from fibench.analysis import BadLineWarning, load_traces
+from fibench.analysis.load import chunks, columns
+from fibench.analysis.load.filters import Filters
+from fibench.analysis.load.sources import TraceSource
+from fibench.analysis.load.traces import read
 from fibench.errors import FibenchError
 from fibench.schema import Trace
 from tests.support.synthetic import B200, definition, solution, trace, write_dataset, write_lines
@@ -25,7 +26,7 @@ def read_both_ways(location, **filters):
     """The frame and the numbers of the bad lines, on which the two readers must agree."""
     sources = [TraceSource(location), TraceSource(location)]
     fast, slow = (
-        read(source, Selection.of(**filters), fast=is_fast)
+        read(source, Filters.of(**filters), fast=is_fast)
         for source, is_fast in zip(sources, (True, False), strict=True)
     )
     pd.testing.assert_frame_equal(fast, slow, check_exact=True)
@@ -111,8 +112,8 @@ def test_rooflines_and_both_passes_are_columns_that_the_fast_reader_reads(tmp_pa
     assert traces.iloc[0].to_dict().items() >= expected.items()
     assert traces["forward_kernel_ms"].dropna().to_dict() == {1: 5}
     assert traces.filter(like=".").empty
-    monkeypatch.delattr("fibench.analysis.record_reader.RecordReader.read")
-    assert len(read(TraceSource(path), Selection.of(), fast=True)) == 3
+    monkeypatch.delattr("fibench.analysis.load.chunks.RecordReader.read")
+    assert len(read(TraceSource(path), Filters.of(), fast=True)) == 3
 
 
 ODD_VALUES = [None, True, 0, -1, 1.5, 2**63, 10**30, math.inf, "", "5", "NaN", "x" * 300, [], {}]
@@ -151,8 +152,8 @@ def test_several_processes_read_what_one_does(tmp_path, monkeypatch):
     write_lines(tmp_path / "a.jsonl", [*many[:50], b"{torn"])
     write_lines(tmp_path / "b.jsonl", [b"{torn", *many[50:], trace("z", 99, 1.0, novel=1)])
     alone, _ = read_both_ways(tmp_path)
-    monkeypatch.setattr(lines, "CHUNK_BYTES", 4000)
-    monkeypatch.setattr(scanning, "BYTES_PER_PROCESS", 10_000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr("fibench.analysis.load.traces.BYTES_PER_PROCESS", 10_000)
     together, bad = read_both_ways(tmp_path)
     pd.testing.assert_frame_equal(alone, together)
     assert bad == [51, 1]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import fibench
 from fibench import FibenchError, Predictor
-from fibench.analysis.columns import axis_values
+from fibench.analysis.load.columns import axis_values
 from fibench.analysis.prediction import validation
 from fibench.analysis.prediction.work import least_work, likely_work
 from tests.support.manual import ROOT, blocks

@@ -6,7 +6,7 @@ import shutil
 import nbformat
 from nbclient import NotebookClient
 
-from fibench.analysis import noise
+from fibench.schema import noise
 from tests.support.manual import ROOT, blocks
 
 PAGE = "docs/results.md"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fibench.analysis.loading import frame_of, load_traces
+from fibench.analysis.load.traces import frame_of, load_traces
 from fibench.cli.summary import print_summary
 from fibench.evaluation.evaluator import Results
 from fibench.evaluation.peaks import arithmetic_of

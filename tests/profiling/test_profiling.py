@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fibench.analysis import BadLineWarning, load_profiles
-from fibench.analysis.tables import as_csv
+from fibench.analysis.report.text import as_csv
 from fibench.errors import FibenchError
 from fibench.profiling import nsight
 from fibench.profiling.findings import read_report
@@ -315,7 +315,7 @@ def test_the_shape_labelled_export(cli, tmp_path):
 
 
 def test_the_shape_labelled_columns_are_the_published_ones(shared):
-    from fibench.analysis.profiles import shape_labelled
+    from fibench.analysis.load.profiles import shape_labelled
 
     [table] = shared.glob("seeds/001_*.txt")
     cells = table.read_text().partition("|---")[0].split("|")

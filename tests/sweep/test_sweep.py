@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from fibench import Dataset, FibenchError
-from fibench.analysis.export import mixed_batches
-from fibench.analysis.loading import frame_of
+from fibench.analysis.export.batches import mixed_batches
+from fibench.analysis.load.traces import frame_of
 from fibench.dataset.validation import validate
 from fibench.sweep import sweep, sweep_batches
 from tests.support.servers import eventually

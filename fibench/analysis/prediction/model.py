@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fibench.analysis.data_sheets import Peaks
-from fibench.analysis.noise import REPLAYED_FLOOR, Floats
+from fibench.analysis.gpu_specs import Peaks
+from fibench.analysis.load.columns import Floats
 from fibench.analysis.prediction.training import Sample, Shape
 from fibench.errors import FibenchError
+from fibench.schema.noise import REPLAYED_FLOOR
 
 try:
     from scipy.optimize import nnls

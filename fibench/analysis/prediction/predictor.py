@@ -1,29 +1,34 @@
 """Predictions from the traces of a dataset."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
-from fibench.analysis import loading
-from fibench.analysis.counting import latest
-from fibench.analysis.data_sheets import peaks_of
-from fibench.analysis.prediction.estimates import Accuracy, Prediction, Step
-from fibench.analysis.prediction.limits import least_ms
+from fibench.analysis.current import latest
+from fibench.analysis.gpu_specs import peaks_of
+from fibench.analysis.load.filters import Filters
+from fibench.analysis.load.sources import Location, TraceSource, warn_of
+from fibench.analysis.load.traces import read
 from fibench.analysis.prediction.query import Kernels, calls_of, complete_axes
+from fibench.analysis.prediction.results import Accuracy, Prediction, Step
 from fibench.analysis.prediction.training import TIMES, WARM_TIMES, Shape, Training, gather
-from fibench.analysis.prediction.work import least_work
-from fibench.analysis.results import RANKING_COLUMNS
-from fibench.analysis.selection import Selection
-from fibench.analysis.sources import Location, TraceSource, warn_of
+from fibench.analysis.prediction.work import least_ms, least_work
+from fibench.analysis.times import RANKING_COLUMNS
 from fibench.errors import FibenchError
 from fibench.schema import Status
 
 if TYPE_CHECKING:
-    from fibench.analysis.prediction.fitted import FittedTime
+    from fibench.analysis.prediction.validation import FittedTime
 
 
-class _Kernel(NamedTuple):
-    training: Training
-    times: dict[str, "FittedTime"]
+_Kernel = tuple[Training, dict[str, "FittedTime"]]
+
+
+class _Options(TypedDict, total=False):
+    dataset: Location
+    hardware: str | None
+    time: str | None
+    allow_loose: bool
 
 
 class Predictor:
@@ -44,15 +49,15 @@ class Predictor:
         if time not in (None, *TIMES):
             raise FibenchError(f"there is no time {time!r}; use one of {', '.join(TIMES)}")
         source = dataset if isinstance(dataset, TraceSource) else TraceSource(dataset)
-        wanted = Selection.of().of_columns([*RANKING_COLUMNS, "flops", "bytes"])
-        traces = latest(loading.read(source, wanted), "forward", allow_loose=allow_loose)
+        wanted = Filters.of().of_columns([*RANKING_COLUMNS, "flops", "bytes"])
+        traces = latest(read(source, wanted), "forward", allow_loose=allow_loose)
         # Whoever opened the source reports its problems.
         if source is not dataset:
             warn_of(source.problems)
         self._traces = traces[traces["status"] == Status.PASSED]
         self._definitions = source.definitions
         self._hardware, self._time = hardware, time
-        self._kernels: dict[tuple[str, str | None], _Kernel] = {}
+        self._kernel = cache(self._fit)
 
     def predict(
         self, definition: str, solution: str | None = None, axes: Mapping[str, int] | None = None
@@ -101,14 +106,9 @@ class Predictor:
             raise FibenchError("there is no time that every kernel of the step was measured by")
         return step
 
-    def _kernel(self, definition: str, solution: str | None) -> _Kernel:
-        if (definition, solution) not in self._kernels:
-            self._kernels[definition, solution] = self._fit(definition, solution)
-        return self._kernels[definition, solution]
-
     def _fit(self, definition: str, solution: str | None) -> _Kernel:
         # Only fitting needs the extra, which also takes a second to import.
-        from fibench.analysis.prediction.fitted import MIN_SHAPES, FittedTime
+        from fibench.analysis.prediction.validation import MIN_SHAPES, FittedTime
 
         training = gather(self._traces, self._definitions, definition, solution, self._hardware)
         filed = self._definitions.get(definition)
@@ -119,7 +119,7 @@ class Predictor:
             if self._time in (None, time)
         }
         if usable := {time: fit for time, fit in fits.items() if fit.has_enough}:
-            return _Kernel(training, usable)
+            return training, usable
         message = (
             f"{training.solution} needs {self._time or 'times'} of at least {MIN_SHAPES} shapes "
             f"on {training.hardware}, which `fibench sweep` can measure"
@@ -136,25 +136,12 @@ def predict(
     definition: str,
     solution: str | None = None,
     axes: Mapping[str, int] | None = None,
-    *,
-    dataset: Location = ".",
-    hardware: str | None = None,
-    time: str | None = None,
-    allow_loose: bool = False,
+    **options: Unpack[_Options],
 ) -> Prediction:
     """Estimate a kernel's times at one shape. For many shapes, keep a `Predictor`."""
-    return Predictor(dataset, hardware=hardware, time=time, allow_loose=allow_loose).predict(
-        definition, solution, axes
-    )
+    return Predictor(**options).predict(definition, solution, axes)
 
 
-def predict_step(
-    kernels: Kernels,
-    *,
-    dataset: Location = ".",
-    hardware: str | None = None,
-    time: str | None = None,
-    allow_loose: bool = False,
-) -> Step:
+def predict_step(kernels: Kernels, **options: Unpack[_Options]) -> Step:
     """Sum a list of kernels, each with a `definition`, a `solution`, `axes` and a `count`."""
-    return Predictor(dataset, hardware=hardware, time=time, allow_loose=allow_loose).step(kernels)
+    return Predictor(**options).step(kernels)

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fibench.analysis.columns import axis_values, optional
-from fibench.analysis.data_sheets import peaks_of
-from fibench.analysis.prediction.limits import least_ms
-from fibench.analysis.prediction.work import Axes, Work, least_work, likely_work
-from fibench.analysis.results import timed
+from fibench.analysis.gpu_specs import peaks_of
+from fibench.analysis.load.columns import axis_values, optional
+from fibench.analysis.prediction.work import Axes, Work, least_ms, least_work, likely_work
+from fibench.analysis.times import timed
 from fibench.errors import FibenchError, did_you_mean
 from fibench.schema import Definition
 

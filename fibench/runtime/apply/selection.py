@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fibench.runtime.apply.results import Point, Result, ResultIndex
 from fibench.schema import Performance, Solution, Workload
+from fibench.schema.noise import is_clearly_faster
 from fibench.schema.units import duration
 
 # Roughly what it costs to wait for the GPU before and after a call.
@@ -60,7 +61,8 @@ class Time(NamedTuple):
         return Time(*(own + ms for own in self))
 
     def is_ahead(self, other: "Time", margin: float) -> bool:
-        return self.ms * (1 + margin) < other.ms and self.high < other.low
+        overlap = (self.high - self.ms) + (other.ms - other.low)
+        return bool(is_clearly_faster(self.ms, other.ms, max(margin * self.ms, overlap)))
 
 
 def choose(

@@ -12,15 +12,14 @@ import pandas as pd
 
 from fibench.analysis.comparison import Comparison, change
 from fibench.analysis.leaderboard import Report
-from fibench.analysis.results import BASIS
+from fibench.analysis.load.columns import Row, records
+from fibench.analysis.times import GROUP_KEYS
 from fibench.dataset.browsing import cell
 from fibench.schema.units import duration, factor
 
 TABLES = ("leaderboard", "best", "authors")
 SCOPE = "vs reference: includes setup() and launches, which a kernel time does not."
 PARTIAL = "(In brackets): over only what was passed, so not comparable.  =: tied within the noise."
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -30,12 +29,6 @@ class TextTable:
     rows: list[list[str]]
     left: int
     """How many columns hold words. The rest hold figures."""
-
-
-def records(frame: pd.DataFrame) -> list[Row]:
-    """Plain Python values, with None for what is missing."""
-    names, cells = list(frame.columns), frame.astype(object).where(frame.notna(), None)
-    return [dict(zip(names, row, strict=True)) for row in cells.to_numpy().tolist()]
 
 
 def as_json(subject: Report | Comparison, tables: Collection[str] = TABLES) -> Row:
@@ -63,15 +56,15 @@ def as_markdown(tables: Sequence[TextTable], notes: Sequence[str]) -> str:
 
 
 def report_tables(report: Report, tables: Collection[str] | None = None) -> list[TextTable]:
-    """Each board's tables together, and the authors last."""
+    """Each group's tables together, and the authors last."""
     if tables is None:
         is_short = report.leaderboard["definition"].nunique() == 1
         tables = TABLES if is_short else ("leaderboard", "authors")
     found: dict[tuple[Any, ...], list[TextTable]] = {}
     for name, make in (("leaderboard", _leaderboard), ("best", _best), ("authors", _authors)):
-        for basis, rows in by_basis(getattr(report, name)) if name in tables else ():
-            found.setdefault(basis, []).append(make(rows))
-    return [table for group in found.values() for table in group]
+        for group, rows in by_group(getattr(report, name)) if name in tables else ():
+            found.setdefault(group, []).append(make(rows))
+    return [table for some in found.values() for table in some]
 
 
 def report_notes(report: Report, tables: Sequence[TextTable]) -> list[str]:
@@ -83,9 +76,9 @@ def report_notes(report: Report, tables: Sequence[TextTable]) -> list[str]:
     return [*[SCOPE] * bool(by_kernel), *[PARTIAL] * is_marked, *report.notes]
 
 
-def by_basis(frame: pd.DataFrame) -> Iterator[tuple[tuple[Any, ...], list[Row]]]:
-    for basis, rows in groupby(records(frame), lambda row: tuple(map(row.get, BASIS))):
-        yield basis, list(rows)
+def by_group(frame: pd.DataFrame) -> Iterator[tuple[tuple[Any, ...], list[Row]]]:
+    for group, rows in groupby(records(frame), lambda row: tuple(map(row.get, GROUP_KEYS))):
+        yield group, list(rows)
 
 
 def comparison_table(comparison: Comparison) -> TextTable:

@@ -28,13 +28,13 @@ const heading = (title, text, ...tags) =>
 const card = (title, control, ...body) =>
   h("section", { class: "card" }, h("header", {}, h("h3", {}, title), control), body);
 const breakable = (name) => name.split(/(?<=_)/).map((part) => [part, h("wbr")]);
-const method = (basis) => (basis.time ? `${basis.time}, clock: ${basis.clock}` : "nothing passed");
+const method = (keys) => (keys.time ? `${keys.time}, clock: ${keys.clock}` : "nothing passed");
 
 // Filters
 
 const query = () => byId("search").value.trim().toLowerCase();
 const mentions = (...texts) => texts.some((text) => (text ?? "").toLowerCase().includes(query()));
-const isOnHardware = (basis) => ["", basis.hardware].includes(byId("hardware").value);
+const isOnHardware = (keys) => ["", keys.hardware].includes(byId("hardware").value);
 const shownSolutions = (board) =>
   board.solutions.filter(
     (row) => mentions(board.definition, row.solution, row.author) && (row.complete || !byId("complete").checked),
@@ -159,11 +159,11 @@ function overview() {
   ];
   const solved = shareColumn("Definitions solved", "solved", null, "definitions");
   const authorColumns = [rankColumn, textColumn("Author", "author"), solved, ...speedupColumns];
-  const arenaOf = (basis) => JSON.stringify([basis.hardware, basis.time, basis.clock]);
-  const cards = [...new Set(shownBoards().map(arenaOf))].flatMap((arena) => {
-    const boards = shownBoards().filter((board) => arenaOf(board) === arena);
+  const groupOf = (keys) => JSON.stringify([keys.hardware, keys.time, keys.clock]);
+  const cards = [...new Set(shownBoards().map(groupOf))].flatMap((group) => {
+    const boards = shownBoards().filter((board) => groupOf(board) === group);
     const leaders = boards.map((board) => ({ ...shownSolutions(board)[0], board }));
-    const authors = data.authors.find((rows) => arenaOf(rows[0]) === arena);
+    const authors = data.authors.find((rows) => groupOf(rows[0]) === group);
     const titled = (title, ...body) => card(`${title} on ${boards[0].hardware}`, h("small", {}, method(boards[0])), body);
     return [
       titled("Leaders", table(leaderColumns, leaders), h("p", {}, RANKING_RULE)),

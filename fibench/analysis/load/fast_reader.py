@@ -1,4 +1,4 @@
-"""Lines to columns without building records. Any line in doubt goes to the record reader."""
+"""Turns lines into columns without building records. A line in doubt goes to `RecordReader`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
-from fibench.analysis.columns import (
+from fibench.analysis.load.chunks import Chunk, RecordReader
+from fibench.analysis.load.columns import (
     Column,
     Keys,
     Positions,
@@ -25,9 +26,7 @@ from fibench.analysis.columns import (
     taken,
     typed,
 )
-from fibench.analysis.layout import Branch, Cell, Layout, Part
-from fibench.analysis.lines import Chunk
-from fibench.analysis.record_reader import RecordReader, parse
+from fibench.analysis.load.decoder import Branch, Cell, Part, TraceDecoder
 from fibench.dataset.problems import Problem
 from fibench.dataset.reading import MAX_RECORD_BYTES
 from fibench.schema import Trace
@@ -51,7 +50,7 @@ class _Parts(dict[bytes, int]):
 class FastReader:
     def __init__(self, report: Callable[[Problem], None], needs: Callable[[Keys], bool]) -> None:
         self._records, self._needs = RecordReader(report, needs), needs
-        self._layout = Layout()
+        self._decoder = TraceDecoder()
         self._valid_shapes: set[tuple[str, bool, bool]] = set()
         self._parts: dict[Keys, _Parts] = {}
         self._distinct: dict[Keys, dict[Any, int]] = defaultdict(
@@ -66,7 +65,7 @@ class FastReader:
             structs, is_refused = self._decode(chunk)
             accepted = chunk.only([not no for no in is_refused]) if any(is_refused) else chunk
             self._check_shapes(structs, accepted)
-            pieces = list(self._split(self._layout.root, structs))
+            pieces = list(self._split(self._decoder.root, structs))
         except ValueError:
             # Well-formed JSON that breaks a record's rule is rare enough to cost its whole chunk.
             self._records.read(chunk)
@@ -88,7 +87,7 @@ class FastReader:
             raise ValueError("a line is too long")
         structs: list[Any] = []
         is_refused, refusals = [False] * len(chunk.lines), 0
-        rest = map(self._layout.decode, chunk.lines)
+        rest = map(self._decoder.decode, chunk.lines)
         while True:
             try:
                 # A failed extend keeps what it has added, and `rest` goes on with the next line.
@@ -96,7 +95,7 @@ class FastReader:
                 return structs, is_refused
             except (DecodeError, UnicodeDecodeError, RecursionError):
                 index = len(structs) + refusals
-            if isinstance(trace := parse(chunk, index), Trace) and self._layout.learn(trace):
+            if isinstance(trace := chunk.parse(index), Trace) and self._decoder.learn(trace):
                 return self._decode(chunk)
             is_refused[index] = True
             refusals += 1
@@ -106,7 +105,7 @@ class FastReader:
         evaluations = [struct.evaluation for struct in structs]
         shapes = [(e.status, e.correctness is None, e.performance is None) for e in evaluations]
         for shape in set(shapes) - self._valid_shapes:
-            if not isinstance(parse(chunk, shapes.index(shape)), Trace):
+            if not isinstance(chunk.parse(shapes.index(shape)), Trace):
                 raise ValueError("a status lacks its parts")
             self._valid_shapes.add(shape)
 

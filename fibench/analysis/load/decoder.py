@@ -15,7 +15,7 @@ from msgspec import Meta, Raw, Struct, defstruct
 from msgspec.json import Decoder
 from pydantic.fields import FieldInfo
 
-from fibench.analysis.columns import BRANCHES, Keys, kind_of
+from fibench.analysis.load.columns import BRANCHES, Keys, kind_of
 from fibench.schema import (
     Correctness,
     Evaluation,
@@ -86,7 +86,9 @@ class _Member(NamedTuple):
     """Empty if the key is required."""
 
 
-class Layout:
+class TraceDecoder:
+    """Decodes lines into structs, and adds to the structs each key that it meets."""
+
     def __init__(self) -> None:
         self._seen: dict[type[Record], set[str]] = defaultdict(set)
         self._seen[Trace] |= Trace.model_fields.keys()

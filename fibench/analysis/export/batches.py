@@ -1,9 +1,17 @@
 """Splits a fused call's time between its prefills and its decodes, by their times alone."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import pandas as pd
+
+from fibench.analysis.current import last_of_pass
+from fibench.analysis.export.tables import is_among
+from fibench.analysis.load.columns import SWEEP_LABELS, optional, records
+from fibench.analysis.times import require_ranked, timed
+from fibench.errors import FibenchError
 from fibench.schema.batch_spec import BatchSpec
 
 _REPRESENTATION = "one_fused_call_split_by_its_pure_prefill_and_decode_times"
@@ -94,7 +102,64 @@ class Projection:
         return None if pure_ms is None or self.ratio is None else pure_ms * self.ratio
 
 
-def project(timings: Iterable[Timing]) -> list[Projection]:
+def projections(traces: pd.DataFrame, time: str | None = None) -> list[Projection]:
+    """From the results that count. Without a GPU, the default time is `kernel_ms`."""
+    require_ranked(time)
+    if SWEEP_LABELS not in traces:
+        return []
+    current = last_of_pass(traces[traces[SWEEP_LABELS].notna()], "forward")
+    is_cold = current["kernel_gpu_ms"].notna()
+    return _project(
+        timing
+        for name, rows in (("kernel_gpu_ms", current[is_cold]), ("kernel_ms", current[~is_cold]))
+        for timing in _timings(rows, time or name)
+    )
+
+
+def mixed_batches(
+    traces: pd.DataFrame,
+    time: str | None = None,
+    *,
+    models: Collection[str] | None = None,
+    solutions: Collection[str] | None = None,
+) -> pd.DataFrame:
+    """A row for each solution on each batch and tensor-parallel size.
+
+    A row draws on several definitions and solutions, so rows are filtered here and not as traces:
+    by the undivided model's definition, and by a solution's name or its first words, such as `fa3`.
+    """
+    table = pd.DataFrame(
+        row.to_dict()
+        for row in projections(traces, time)
+        if (not models or row.fused.model in models) and is_among(row.fused.solution, solutions)
+    )
+    if table.empty:
+        filters = " under these filters" if models or solutions else ""
+        raise FibenchError(f"there are no results on batch specs{filters}; see `fibench sweep`")
+    figures = (name for name in table.columns if name.endswith(("_ms", "_size", "_ratio")))
+    return table.astype(dict.fromkeys(figures, float))
+
+
+def _timings(traces: pd.DataFrame, time: str) -> Iterator[Timing]:
+    extras = {name: optional(traces, name) for name in ("solution_hash", f"{time}_median")}
+    for row in records(timed(traces, time).assign(**extras)):
+        match row[SWEEP_LABELS]:
+            case {
+                "model": str(model),
+                "tp": int(tp),
+                "batch_spec": str(spec),
+                "operation": str(op),
+            }:
+                # The key is free for other tools to use, in ways of their own.
+                with suppress(FibenchError):
+                    yield Timing(
+                        *(model, tp, BatchSpec.parse(spec), op),
+                        *(row["hardware"], row["solution"], row["solution_hash"]),
+                        *(row["time"], row["clock"], row["ms"], row[f"{time}_median"]),
+                    )
+
+
+def _project(timings: Iterable[Timing]) -> list[Projection]:
     """A row for each solution on each batch, but for those measured only as a part of another."""
     attention: dict[tuple[object, ...], Timing] = {}
     appends: dict[tuple[object, ...], list[Timing]] = {}

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import unquote
 
 from fibench.catalog.state import DatasetState
 from fibench.dataset import Dataset, Problem
@@ -30,8 +29,7 @@ class TraceSource:
         if not self.dataset and not self.path.is_file():
             if not self.path.exists() and self.path.suffix == ".jsonl":
                 raise FibenchError(f"there is no file {self.path}")
-            is_dataset = any((self.path / folder).is_dir() for folder in FOLDERS)
-            if is_dataset or not any(self.path.rglob("*.jsonl")):
+            if is_dataset(self.path) or not any(self.path.rglob("*.jsonl")):
                 self.dataset = Dataset(self.path)
         self.problems = self.dataset.problems if self.dataset else []
 
@@ -39,10 +37,7 @@ class TraceSource:
     def files(self) -> list[Path]:
         if self.dataset:
             return self.dataset.files("traces")
-        if self.path.is_file():
-            return [self.path]
-        found = sorted(self.path.rglob("*.jsonl"))
-        return [path for path in found if "/." not in f"/{path.relative_to(self.path)}"]
+        return [self.path] if self.path.is_file() else jsonl_files(self.path)
 
     @cached_property
     def solutions(self) -> dict[str, Solution]:
@@ -57,14 +52,17 @@ class TraceSource:
         state = DatasetState(self.definitions.values(), self.solutions.values())
         return state.read_workloads(self.dataset) if self.dataset else state
 
-    def author_by_path(self, path: Path) -> str | None:
-        """From traces/<author>/<op_type>/<definition>.jsonl, for a solution that is not filed."""
-        parents = path.absolute().parents
-        is_filed = len(parents) > 2 and parents[2].name == "traces"
-        return unquote(parents[1].name) if is_filed else None
-
     def report(self, problem: Problem) -> None:
         (self.dataset.report if self.dataset else self.problems.append)(problem)
+
+
+def is_dataset(path: Path) -> bool:
+    return any((path / folder).is_dir() for folder in FOLDERS)
+
+
+def jsonl_files(folder: Path) -> list[Path]:
+    """At any depth, without hidden ones."""
+    return [p for p in sorted(folder.rglob("*.jsonl")) if "/." not in f"/{p.relative_to(folder)}"]
 
 
 def warn_of(problems: Sequence[Problem]) -> None:

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fibench.analysis.boards import Board
-from fibench.analysis.columns import axes_of, axis_values, optional
-from fibench.analysis.data_sheets import PEAKS, Peaks
-from fibench.analysis.noise import Floats
+from fibench.analysis.gpu_specs import PEAKS, Peaks
+from fibench.analysis.load.columns import Floats, axes_of, axis_values, optional
+from fibench.analysis.matrix import ResultMatrix
 from fibench.dataset.browsing import cell
 
 Figure = dict[str, Any]
@@ -25,11 +24,11 @@ _GUIDE = {"color": "#8a93a6", "width": 1.5, "dash": "dash"}
 
 
 class Plotter:
-    """Draws one board. A solution has the same colour in each figure."""
+    """Draws one group of results. A solution has the same colour in each figure."""
 
-    def __init__(self, board: Board, results: pd.DataFrame) -> None:
-        self._board, self._results = board, results
-        self._workloads = results.take(board.rows.max(axis=0))
+    def __init__(self, matrix: ResultMatrix, results: pd.DataFrame) -> None:
+        self._matrix, self._results = matrix, results
+        self._workloads = results.take(matrix.workload_rows)
         self._labels = np.array([_text(cell(axes)) for axes in axis_values(self._workloads)])
 
     @property
@@ -39,24 +38,24 @@ class Plotter:
 
     @property
     def has_costs(self) -> bool:
-        return bool((self._cost("flops") * self._cost("bytes") * self._board.ms > 0).any())
+        return bool((self._cost("flops") * self._cost("bytes") * self._matrix.ms > 0).any())
 
     def time(self, axis: str) -> Figure:
         sizes = self._workloads[axis].to_numpy(float, na_value=np.nan)
         # A line between workloads that differ in other axes too would suggest a trend.
         varying = [name for name in self.axes if self._workloads[name].nunique() > 1]
         mode = "lines+markers" if varying == [axis] else "markers"
-        micros = self._board.ms * 1e3
+        micros = self._matrix.ms * 1e3
         data = self._scatters(np.broadcast_to(sizes, micros.shape), micros, "%{y:,.3~r} µs", mode)
         is_wide = np.nanmin(sizes) > 0 and np.nanmax(sizes) / np.nanmin(sizes) > 20
-        time = str(self._board.basis["time"]).removesuffix("_ms")
+        time = str(self._matrix.group["time"]).removesuffix("_ms")
         return _figure(data, _axis(axis, log=bool(is_wide)), _axis(f"{time} (µs)", log=True))
 
     def roofline(self, peaks: Peaks | None = None) -> Figure:
         flops, size = self._cost("flops"), self._cost("bytes")
-        intensity, tflops = flops / size, flops / self._board.ms / 1e9
+        intensity, tflops = flops / size, flops / self._matrix.ms / 1e9
         data = self._scatters(intensity, tflops, "%{y:,.3~r} TFLOP/s", "markers")
-        if peaks := peaks or PEAKS.get(str(self._board.basis["hardware"])):
+        if peaks := peaks or PEAKS.get(str(self._matrix.group["hardware"])):
             ridge = peaks.tflops / peaks.terabytes_per_s
             ends = [np.nanmin(intensity) / 2, np.nanmax(intensity) * 2]
             corners = np.unique([*ends, np.clip(ridge, ends[0], ends[1])])
@@ -67,11 +66,11 @@ class Plotter:
 
     def share(self, baseline: int | None) -> Figure:
         """A workload that a solution failed or skipped is above no speedup."""
-        board = self._board
+        matrix = self._matrix
         if baseline is None:
-            speedups, over = board.over_reference, "the reference"
+            speedups, over = matrix.over_reference, "the reference"
         else:
-            speedups = (board.ms[baseline] / board.ms)[:, board.passed[baseline]]
+            speedups = (matrix.ms[baseline] / matrix.ms)[:, matrix.passed[baseline]]
             over = "the baseline"
         data = []
         for index, style in self._styles():
@@ -81,7 +80,7 @@ class Plotter:
                 x = np.array([np.nanmin(speedups) / 1.2, *steps, steps[-1]])
                 counts = np.array([len(steps), *(len(steps) - np.searchsorted(steps, steps)), 0])
                 data.append(
-                    _line(board.solutions[index], x, counts / speedups.shape[1])
+                    _line(matrix.solutions[index], x, counts / speedups.shape[1])
                     | {"line": {"color": style["color"], "shape": "vh", "width": 2}, "meta": index}
                     | {"hovertemplate": "%{y:.0%} at %{x:,.3~r}x or more"}
                 )
@@ -90,12 +89,12 @@ class Plotter:
         return _figure(data, speedup, shares | {"range": [0, 1.04]})
 
     def _cost(self, name: str) -> Floats:
-        values = optional(self._results, name).to_numpy()[self._board.rows]
-        return np.where(self._board.passed & (values > 0), values, np.nan)
+        values = optional(self._results, name).to_numpy()[self._matrix.rows]
+        return np.where(self._matrix.passed & (values > 0), values, np.nan)
 
     def _styles(self) -> Iterator[tuple[int, dict[str, Any]]]:
         styles = cycle((colour, symbol) for symbol in _SYMBOLS for colour in COLOURS)
-        for index, (colour, symbol) in zip(self._board.order, styles, strict=False):
+        for index, (colour, symbol) in zip(self._matrix.order, styles, strict=False):
             yield index, {"color": colour, "symbol": symbol, "size": 7, "opacity": 0.85}
 
     def _scatters(self, x: Floats, y: Floats, value: str, mode: str) -> list[Figure]:
@@ -104,7 +103,7 @@ class Plotter:
             order = np.argsort(x[index], kind="stable")
             if len(shown := order[np.isfinite(x[index] * y[index])[order]]):
                 data.append(
-                    _line(self._board.solutions[index], x[index, shown], y[index, shown])
+                    _line(self._matrix.solutions[index], x[index, shown], y[index, shown])
                     | {"mode": mode, "marker": style, "line": {"width": 1.5}, "meta": index}
                     | {"text": self._labels[shown].tolist()}
                     | {"hovertemplate": f"<b>{value}</b><br>%{{text}}"}

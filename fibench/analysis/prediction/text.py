@@ -1,7 +1,7 @@
 """Predictions as tables of text, and the warnings that go with them."""
 
-from fibench.analysis.prediction.estimates import COVERAGE, Accuracy, Estimate, Prediction, Step
-from fibench.analysis.tables import TextTable
+from fibench.analysis.prediction.results import COVERAGE, Accuracy, Estimate, Prediction, Step
+from fibench.analysis.report.text import TextTable
 from fibench.dataset.browsing import cell
 from fibench.schema.units import duration
 

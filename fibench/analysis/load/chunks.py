@@ -1,14 +1,17 @@
-"""The lines of many JSONL files, in chunks, and divided among processes."""
+"""Reads the lines of many JSONL files in chunks, and parses them into columns."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from fibench.analysis.columns import Positions
+from fibench.analysis.load.columns import Keys, Positions, Table, leaves, table
 from fibench.dataset import Problem
+from fibench.dataset.reading import Located, parse_line
+from fibench.schema import Trace
 
 CHUNK_BYTES = 1 << 20
 _LINE_BITS = 40
@@ -26,12 +29,42 @@ class Chunk:
 
     @property
     def positions(self) -> Positions:
-        """Sorts the lines of all files into their order."""
+        """A number for each line, which grows from the first file's top to the last one's end."""
         return self.numbers + (self.file_index << _LINE_BITS)
 
     def only(self, is_kept: Sequence[bool]) -> "Chunk":
         numbers = self.numbers[np.array(is_kept, bool)]
         return Chunk(self.path, self.file_index, list(compress(self.lines, is_kept)), numbers)
+
+    def parse(self, index: int) -> Trace | Problem | None:
+        """None for a blank line, and for a workload without a result."""
+        line = self.lines[index]
+        found = parse_line(Trace, line, len(line), self.path, int(self.numbers[index]))
+        if isinstance(found, Located):
+            return found.record if found.record.evaluation else None
+        return found
+
+
+class RecordReader:
+    """Makes columns by way of `Trace` records, which decide what a valid line is."""
+
+    def __init__(self, report: Callable[[Problem], None], needs: Callable[[Keys], bool]) -> None:
+        self._report, self._needs = report, needs
+        self._rows: list[dict[Keys, Any]] = []
+        self._positions: list[int] = []
+
+    def read(self, chunk: Chunk) -> None:
+        for index, position in enumerate(chunk.positions.tolist()):
+            parsed = chunk.parse(index)
+            if isinstance(parsed, Problem):
+                self._report(parsed)
+            elif parsed:
+                cells = leaves(parsed.model_dump())
+                self._rows.append({keys: value for keys, value in cells if self._needs(keys)})
+                self._positions.append(position)
+
+    def tables(self) -> list[Table]:
+        return [Table(table(self._rows), np.array(self._positions, dtype=np.int64))]
 
 
 def file_indices(positions: Positions) -> Positions:
@@ -55,7 +88,7 @@ def divide(sizes: Sequence[int], shares: int, other_work: int) -> list[tuple[Pla
 def chunks(
     files: Sequence[Path], start: Place, stop: Place, report: Callable[[Problem], None]
 ) -> Iterator[Chunk]:
-    """Those that begin in a share. Its first file is read from the top, to number the lines."""
+    """The chunks that begin in a share. Lines are numbered from the top of their file."""
     for index, path in list(enumerate(files))[start[0] : stop[0] + 1]:
         try:
             with path.open("rb", buffering=1 << 16) as file:

@@ -11,11 +11,15 @@ from pandas.api.types import union_categoricals
 
 from fibench.schema import TIMES, Measurement, Record
 from fibench.schema.roofline import Roofline
+from fibench.schema.workload import SWEEP_KEY
 
 Kind = Literal["name", "text", "time", "float", "int", "flag", "moment", "json"]
 Keys = tuple[str, ...]
 Column: TypeAlias = "pd.Series[Any]"
+Row = dict[str, Any]
 Positions = NDArray[np.integer[Any]]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 
 class Field(NamedTuple):
@@ -26,7 +30,7 @@ class Field(NamedTuple):
 class Table(NamedTuple):
     columns: dict[Keys, Column]
     positions: Positions
-    """Of each row's line."""
+    """Where each row's line is, as in `Chunk.positions`."""
 
 
 def _under(parent: str, **kinds: Kind) -> dict[str, Field]:
@@ -110,6 +114,7 @@ DERIVED = (
     *("time", "clock", "ms", "floor", "spread"),
 )
 AXES: Keys = ("workload", "axes")
+SWEEP_LABELS = f"workload.{SWEEP_KEY}"
 
 _NAMES = {field.keys: name for name, field in FIELDS.items()}
 BRANCHES = {keys[:depth] for keys in _NAMES for depth in range(len(keys))} | {AXES}
@@ -151,7 +156,7 @@ def typed(keys: Keys, values: Collection[Any]) -> Column:
 
 
 def moments(texts: Collection[str]) -> NDArray[np.datetime64]:
-    """In UTC. FlashInfer-Bench writes no zone, and that guess is the same on every machine."""
+    """Parses timestamps. One with no zone, as FlashInfer-Bench writes them, is taken as UTC."""
     try:
         parsed = np.fromiter(map(datetime.fromisoformat, texts), object, len(texts))
     except ValueError:
@@ -236,14 +241,9 @@ def axes_of(traces: pd.DataFrame) -> list[str]:
 
 def axis_values(traces: pd.DataFrame) -> list[dict[str, int]]:
     """Each trace's axes, as its workload has them."""
-    cells = {
-        name.removeprefix("axes."): traces[name].astype(object).where(traces[name].notna(), None)
-        for name in axes_of(traces)
-    }
-    rows = zip(range(len(traces)), *cells.values(), strict=True)
     return [
-        {name: int(value) for name, value in zip(cells, row, strict=True) if value is not None}
-        for _, *row in rows
+        {name.removeprefix("axes."): int(size) for name, size in row.items() if size is not None}
+        for row in records(traces[axes_of(traces)])
     ]
 
 
@@ -254,28 +254,24 @@ def optional(traces: pd.DataFrame, name: str) -> Column:
     return blank(FIELDS[name].keys, len(traces)).set_axis(traces.index)
 
 
-def codes_of(column: Column) -> Positions:
-    """A number from 0 up for each cell, which equal cells share."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return column.cat.codes.to_numpy(np.int64) + 1
-    if column.dtype != object:
-        return pd.factorize(column)[0] + 1
-    # Rows mostly share one object for equal values, so few objects need comparing.
-    values = column.to_numpy()
-    objects = pd.factorize(np.fromiter(map(id, values), np.int64, len(values)))[0]
-    texts = np.array(list(map(repr, values[one_of_each(objects)])), object)
-    return pd.factorize(texts)[0][objects]
+def has(traces: pd.DataFrame, name: str) -> Mask:
+    """Which traces have a value in a column that may be missing."""
+    return traces[name].notna().to_numpy() if name in traces else np.zeros(len(traces), bool)
 
 
-def one_of_each(codes: Positions) -> Positions:
-    """For each code, a row that has it."""
-    rows = np.zeros(codes.max(initial=-1) + 1, np.int64)
-    rows[codes] = np.arange(len(codes))
-    return rows
+def flag(traces: pd.DataFrame, name: str) -> Mask:
+    """Which traces have True in a column that may be missing."""
+    return traces[name].eq(True).to_numpy(bool) if name in traces else np.zeros(len(traces), bool)
+
+
+def records(frame: pd.DataFrame) -> list[Row]:
+    """The rows as plain Python values, with None for what is missing."""
+    names, cells = list(frame.columns), frame.astype(object).where(frame.notna(), None)
+    return [dict(zip(names, row, strict=True)) for row in cells.to_numpy().tolist()]
 
 
 def _moment(text: str) -> datetime | None:
-    """Not left to pandas, whose version 2 gives a time with no zone that of the one before."""
+    """pandas 2 would give a time that has no zone the zone of the time before it."""
     try:
         return datetime.fromisoformat(text)
     except ValueError:

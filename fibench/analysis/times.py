@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fibench.analysis import noise
-from fibench.analysis.by_pass import pass_of
-from fibench.analysis.columns import optional
-from fibench.analysis.counting import RULE_COLUMNS
+from fibench.analysis.current import RULE_COLUMNS
+from fibench.analysis.load.columns import Mask, has, optional
+from fibench.analysis.passes import pass_of
 from fibench.errors import FibenchError, did_you_mean
+from fibench.schema import noise
 
 RANKED_TIMES = ("kernel_gpu_ms", "kernel_ms", "latency_ms", "e2e_ms")
 TIMES_OF_BOTH_PASSES = (*RANKED_TIMES, *(f"backward_{time}" for time in RANKED_TIMES))
@@ -18,7 +18,7 @@ DEFAULT_TIMES = ("kernel_gpu_ms", "latency_ms")
 BACKWARD_ALONE = (
     "Work can move from the backward pass to the forward; backward_latency_ms has both."
 )
-BASIS = ["definition", "hardware", "time", "clock"]
+GROUP_KEYS = ["definition", "hardware", "time", "clock"]
 """Results are compared only where all of these agree."""
 
 
@@ -52,9 +52,9 @@ def timed(traces: pd.DataFrame, time: str | None = None) -> pd.DataFrame:
         rows = np.isnan(ms) & ~np.isnan(own)
         names[rows], ms[rows] = name, own[rows]
         clocks[rows] = _clocks(traces, name)[rows]
-        floors[rows] = noise.floor(
-            ms[rows], _is_replayed(traces, name)[rows], clocks[rows] == "host"
-        )
+        is_replayed, is_host = _is_replayed(traces, name)[rows], clocks[rows] == "host"
+        gpu_floors = np.where(is_replayed, noise.REPLAYED_FLOOR, noise.EAGER_FLOOR)
+        floors[rows] = np.where(is_host, noise.HOST_FLOOR, gpu_floors) + noise.JITTER_MS / ms[rows]
         width = optional(traces, f"{name}_high") - optional(traces, f"{name}_low")
         spreads[rows] = np.nan_to_num(width.abs().to_numpy()[rows] / 2 / ms[rows], posinf=0)
     return traces.assign(
@@ -86,8 +86,8 @@ def _clocks(traces: pd.DataFrame, time: str) -> NDArray[np.object_]:
     return clocks
 
 
-def _is_replayed(traces: pd.DataFrame, time: str) -> NDArray[np.bool_]:
-    is_fibench = optional(traces, f"{time}_clock").notna()
+def _is_replayed(traces: pd.DataFrame, time: str) -> Mask:
+    """Whether fibench took the time from a CUDA graph."""
     prefix = "backward_" if pass_of(time) == "backward" else ""
-    is_captured = is_fibench & (optional(traces, f"{prefix}kernel_ms_status") == "ok")
-    return (is_captured & ("kernel" in time)).to_numpy(bool)
+    is_captured = (optional(traces, f"{prefix}kernel_ms_status") == "ok").to_numpy(bool)
+    return is_captured & has(traces, f"{time}_clock") & ("kernel" in time)

@@ -1,26 +1,20 @@
 """Stored profiles as a table of launches, in fibench's columns or labelled with their shapes."""
 
 import math
-from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from fibench.analysis.columns import moments
-from fibench.analysis.selection import Names, Selection
-from fibench.analysis.sources import Location, TraceSource, warn_of
+from fibench.analysis.load.columns import Row, moments
+from fibench.analysis.load.filters import Filters, Names
+from fibench.analysis.load.sources import Location, TraceSource, is_dataset, jsonl_files, warn_of
 from fibench.catalog.state import DatasetState
 from fibench.dataset import Dataset, Problem
 from fibench.dataset.current import Version, last_versions, moment_of
-from fibench.dataset.dataset import FOLDERS
-from fibench.dataset.problems import BadRecord
-from fibench.dataset.reading import parse_record
+from fibench.dataset.reading import read_lines
 from fibench.errors import FibenchError
 from fibench.schema.profile import FOLDER, Counters, Launch, Profile
-
-Row = dict[str, Any]
 
 _ORIGIN = ("definition", "solution", "hardware", "uuid")
 _COUNTS = (
@@ -63,52 +57,39 @@ def load_profiles(
     With `latest`, only the last profile of each solution on each workload and GPU model counts,
     and none from before the solution, definition or workload changed.
     """
-    wanted = Selection.of(definition=definition, solution=solution, hardware=hardware)
+    wanted = Filters.of(definition=definition, solution=solution, hardware=hardware)
     profiles, problems = read_profiles(source, wanted, latest=latest)
     warn_of(problems)
     return launch_table(profiles)
 
 
 def read_profiles(
-    source: Location, wanted: Selection, *, latest: bool
+    source: Location, wanted: Filters, *, latest: bool
 ) -> tuple[list[Profile], list[Problem]]:
-    profiles, problems = [], []
-    for path in _files(source):
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    if text := line.removeprefix(BOM_UTF8).strip():
-                        one = parse_record(Profile, text, path, number)
-                        if all(map(wanted.accepts, _ORIGIN, _origin(one))):
-                            profiles.append(one)
-                except BadRecord as bad:
-                    problems.append(bad.problem)
-    return _current(profiles, source) if latest else profiles, problems
-
-
-def _current(profiles: list[Profile], source: Location) -> list[Profile]:
-    """The newest of each, if it is of the code and the workload that count."""
     root = source.root if isinstance(source, Dataset) else Path(source).expanduser()
-    is_dataset = any((root / folder).is_dir() for folder in FOLDERS)
-    state = TraceSource(root).state if is_dataset else DatasetState((), ())
-    versioned = [
-        (one, version)
-        for one in sorted(profiles, key=lambda one: moment_of(one.timestamp))
-        for version in [
-            Version(
-                one.definition,
-                one.environment.hardware,
-                one.solution,
-                one.definition_hash,
-                one.solution_hash,
-                None,
-            )
-        ]
-        if not (state.has_definition_changed(version) or state.has_solution_changed(version))
-        and not state.has_workload_changed(one.definition, one.workload, None)
-    ]
-    last = last_versions([version for _, version in versioned])
-    return list({_origin(one): one for one, version in versioned if version in last}.values())
+    if not root.exists():
+        raise FibenchError(f"there is no dataset or file at {root}")
+    files = [root] if root.is_file() else jsonl_files(root / FOLDER)
+    lines = [line for path in files for line in read_lines(Profile, path)]
+    profiles = [line.record for line in lines if not isinstance(line, Problem)]
+    profiles = [one for one in profiles if all(map(wanted.accepts, _ORIGIN, _origin(one)))]
+    if latest:
+        state = TraceSource(root).state if is_dataset(root) else DatasetState((), ())
+        profiles = _current(profiles, state)
+    return profiles, [line for line in lines if isinstance(line, Problem)]
+
+
+def _current(profiles: list[Profile], state: DatasetState) -> list[Profile]:
+    """The newest of each, if it is of the code and the workload that count."""
+    kept = []
+    for one in sorted(profiles, key=lambda one: moment_of(one.timestamp)):
+        names = (one.definition, one.environment.hardware, one.solution)
+        version = Version(*names, one.definition_hash, one.solution_hash, None)
+        has_changed = state.has_definition_changed(version) or state.has_solution_changed(version)
+        if not (has_changed or state.has_workload_changed(one.definition, one.workload, None)):
+            kept.append((one, version))
+    last = last_versions([version for _, version in kept])
+    return list({_origin(one): one for one, version in kept if version in last}.values())
 
 
 def launch_table(profiles: Collection[Profile]) -> pd.DataFrame:
@@ -136,16 +117,6 @@ def shape_labelled(profiles: Iterable[Profile], held_out: Collection[str] = ()) 
         }
         rows += [shared | _measured(one, launch) for launch in one.launches if launch.grid]
     return _table(rows, _LABELLED_TYPES)
-
-
-def _files(source: Location) -> list[Path]:
-    path = source.root if isinstance(source, Dataset) else Path(source).expanduser()
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise FibenchError(f"there is no dataset or file at {path}")
-    found = sorted((path / FOLDER).rglob("*.jsonl"))
-    return [file for file in found if "/." not in f"/{file.relative_to(path)}"]
 
 
 def _origin(one: Profile) -> tuple[str, str, str, str]:

@@ -1,9 +1,9 @@
 """Which traces a user asked for."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from fibench.analysis.columns import AXES, FIELDS, Keys
+from fibench.analysis.load.columns import AXES, FIELDS, Keys
 from fibench.errors import FibenchError, did_you_mean
 from fibench.schema import Status
 from fibench.schema.workload import SWEEP_KEY
@@ -12,7 +12,7 @@ Names = str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
-class Selection:
+class Filters:
     """The values that each filtered column may have."""
 
     allowed: dict[str, frozenset[str]]
@@ -20,7 +20,7 @@ class Selection:
     """Besides the axes, the only fields that are needed. None stands for all."""
 
     @classmethod
-    def of(cls, **filters: Names) -> "Selection":
+    def of(cls, **filters: Names) -> "Filters":
         allowed = {
             column: frozenset([names] if isinstance(names, str) else names)
             for column, names in filters.items()
@@ -30,12 +30,12 @@ class Selection:
             allowed["status"] = frozenset(map(_status, allowed["status"]))
         return cls(allowed)
 
-    def of_columns(self, names: Iterable[str]) -> "Selection":
-        """Lines are checked in full all the same."""
+    def of_columns(self, names: Iterable[str]) -> "Filters":
+        """Keeps only these columns. Every field of a line is still validated."""
         fields = frozenset(FIELDS[name].keys for name in (*names, *self.allowed)) | {
             ("workload", SWEEP_KEY)
         }
-        return Selection(self.allowed, fields)
+        return Filters(self.allowed, fields)
 
     def needs(self, keys: Keys) -> bool:
         return self.fields is None or keys in self.fields or keys[:-1] == AXES
@@ -48,7 +48,7 @@ class Selection:
             return any(part.casefold() in value.casefold() for part in self.allowed[column])
         return value in self.allowed[column]
 
-    def sieve(self) -> Callable[[bytes], bool] | None:
+    def prefilter(self) -> Callable[[bytes], bool] | None:
         """A test on a line's bytes that is true for every selected trace, and for few others."""
         groups = [
             (column == "hardware", [_spelling(column, name) for name in names])
@@ -58,16 +58,12 @@ class Selection:
 
         def may_be_selected(line: bytes) -> bool:
             for any_case, spellings in groups:
-                if not _mentions(line.lower() if any_case else line, spellings):
+                if not any(map((line.lower() if any_case else line).__contains__, spellings)):
                     # A torn line may have lost the name, and must still be reported.
                     return not line[-8:].rstrip().endswith(b"}")
             return True
 
         return may_be_selected if groups else None
-
-
-def _mentions(line: bytes, spellings: Sequence[bytes]) -> bool:
-    return any(map(line.__contains__, spellings))
 
 
 def _spelling(column: str, name: str) -> bytes:

@@ -1,0 +1,1 @@
+"""Lays results out as the tables that `fibench export` writes."""

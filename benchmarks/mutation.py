@@ -163,14 +163,14 @@ def report(rows, counts):
         names = {row["operation"] for row in honest}
         names -= {row["operation"] for row in honest if row[tool] != "rejected"}
         if count := sum(row["operation"] in names and row[tool] == "rejected" for row in wrong):
-            yield f"{count} of {title}'s rejections are in operations where no honest kernel passed."
+            yield f"{count} of {title}'s rejections are where no honest kernel passed either."
 
 
 def main():
     arguments, tables = parse_arguments()
     start = time.monotonic()
     torch.set_num_threads(1)
-    warnings.simplefilter("ignore", SyntaxWarning)  # Some mutants are nonsense, and are left out.
+    warnings.filterwarnings("ignore", module="<string>|<unknown>")  # Some mutants are nonsense.
     seed = random.randrange(1 << 31) if arguments.seed is None else arguments.seed
     rows = []
     with tempfile.TemporaryDirectory() as folder:

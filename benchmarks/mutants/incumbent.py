@@ -1,7 +1,7 @@
 """FlashInfer-Bench's verdicts on the same kernels, reached in this process on the CPU.
 
 The CPU is used whatever the device, because on a GPU one index out of range would spoil the
-process for all later kernels. Each function gives "rejected", "passed" or "not run" for each kernel.
+process for all later kernels. Each kernel is "rejected", "passed" or "not run".
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Whether B is faster than A, workload by workload."""
+"""Compares two solutions, or two runs of one, workload by workload."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -52,7 +52,7 @@ class Comparison:
     workloads: pd.DataFrame
     notes: list[str]
     lost_backward: int = 0
-    """Beside forward times: the workloads on which A's backward pass is right and B's fails."""
+    """On how many workloads A's backward pass is right and B's fails, if forward times are used."""
 
     def __repr__(self) -> str:
         return f"<Comparison: {self.summary}>"
@@ -156,7 +156,7 @@ def compare_stored(
 
 
 def _with_backward_faults(comparison: Comparison, *sides: pd.DataFrame) -> Comparison:
-    """Forward times say nothing of gradients, but a gate must not let wrong ones in."""
+    """Adds the failures of the backward pass, which a gate on forward times must also catch."""
     first, second = (side[side["hardware"] == comparison.hardware] for side in sides)
     failed = [{*side["uuid"][fails_only_backward(side)]} for side in (first, second)]
     notes = [
@@ -255,7 +255,7 @@ def _compare(
 
 @dataclass(frozen=True)
 class _Estimate:
-    """One side on one workload."""
+    """One side's time on one workload, over all its repeats."""
 
     axes: dict[str, int]
     status: str

@@ -101,7 +101,7 @@ def tally(traces: pd.DataFrame, *, allow_loose: bool = False, apart: Mask | bool
     """The whole rule. The rows in `apart` and the others do not replace each other."""
     has_code, has_workload = _has_current_code(traces), _has_current_workload(traces)
     kinds = 2 * has_backward(traces) + apart
-    is_contested = has_code & _is_contested(traces)
+    is_contested = has_code & _is_contested(traces, kinds)
     plain = newest(traces, groups_of(traces, PAIR, kinds), has_code & has_workload & ~is_contested)
     rows, repeats, results = _results(traces, is_contested, kinds, has_workload)
     decided = current.decide(results, allow_loose=allow_loose)
@@ -153,16 +153,22 @@ def _has_current_workload(traces: pd.DataFrame) -> Mask:
     return np.asarray(is_filed & (~is_hashed | (hashes == last[groups])))
 
 
-def _is_contested(traces: pd.DataFrame) -> Mask:
+def _is_contested(traces: pd.DataFrame, kinds: Positions) -> Mask:
     """The rows for which more than the newest result on their workload may matter."""
-    is_wrong = traces["status"].isin(WRONG_OUTPUTS).to_numpy() & has(traces, "fibench")
-    is_unusual = is_wrong | flag(traces, "looser_tolerance") | flag(traces, "stricter_tolerance")
-    breaks_rule = optional(traces, "reason").isin(BROKEN_RULES).to_numpy()
+
+    def beside(rows: Mask, groups: Positions) -> Mask:
+        return np.asarray(np.bincount(groups, rows)[groups] > 0)
+
     found = np.zeros(len(traces), bool)
-    for keys, rows in ((PAIR, is_unusual), (SOLUTION, breaks_rule)):
-        if rows.any():
-            groups = groups_of(traces, keys)
-            found |= np.isin(groups, groups[rows])
+    is_wrong = traces["status"].isin(WRONG_OUTPUTS).to_numpy() & has(traces, "fibench")
+    is_unusual = flag(traces, "looser_tolerance") | flag(traces, "stricter_tolerance")
+    if is_wrong.any() or is_unusual.any():
+        pairs = groups_of(traces, PAIR)
+        # Where every result is a wrong output of the same kind, the newest is the one that stands.
+        found = beside(is_wrong, pairs) & beside(~is_wrong | (kinds > 0), pairs)
+        found |= beside(is_unusual, pairs)
+    if (breaks_rule := optional(traces, "reason").isin(BROKEN_RULES).to_numpy()).any():
+        found |= beside(breaks_rule, groups_of(traces, SOLUTION))
     return found
 
 

@@ -1,4 +1,4 @@
-"""What NVIDIA states of its GPUs, for reading traces where no GPU can be measured."""
+"""The peak rates on NVIDIA's data sheets, for reading traces without the GPU at hand."""
 
 import re
 from typing import NamedTuple
@@ -30,6 +30,6 @@ _MODELS = {
 
 
 def peaks_of(hardware: str) -> Peaks:
-    """No less than the GPU's, however loosely it is named."""
+    """An upper bound on a GPU's peaks, even if its name is abbreviated or unknown."""
     models = (p for model, p in _MODELS.items() if re.search(rf"{model}(?!\d)", hardware, re.I))
     return PEAKS.get(hardware) or next(models, ANY_GPU)

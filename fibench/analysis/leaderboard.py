@@ -63,11 +63,12 @@ def rank(
 ) -> Report:
     """Ranks a frame from `load_traces`. `baseline` names a solution or an author.
 
-    Whoever passes more workloads ranks higher, however slow. A speedup is given only for passing
-    them all; over the rest it is `partial_...`, which must not be compared. With `calls`, each
-    workload weighs as much as its count, and those without one are left out. With `allow_loose`,
-    a pass under a looser tolerance than the definition's counts. With `swept`, so does a swept
-    workload that only some solutions have run.
+    A solution that passes more workloads ranks higher, however slow. Only one that passes them all
+    has a speedup. The others have `partial_...` figures, which must not be compared.
+
+    With `calls`, each workload weighs as much as its count, and those without one are left out.
+    With `allow_loose`, a pass under a looser tolerance than the definition's counts. With `swept`,
+    so does a swept workload that only some solutions have run.
     """
     if baseline and len(traces):
         known = [*traces["solution"].unique(), *traces["author"].dropna().unique()]

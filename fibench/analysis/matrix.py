@@ -49,7 +49,7 @@ class ResultMatrix:
 
     @cached_property
     def is_best(self) -> Mask:
-        """The fastest on the workload, or within the noise of it."""
+        """Whether each is the fastest on its workload, or within the noise of the fastest."""
         uncertainty = np.hypot(self.floors, self.spreads)
         of_winners = uncertainty[self.winners, np.arange(len(self.winners))]
         is_behind = noise.is_clearly_faster(0, self.behind_best, uncertainty, of_winners)
@@ -78,7 +78,7 @@ class ResultMatrix:
         return mean_of_present(values, self.weights)
 
     def baseline(self, name: str) -> int | None:
-        """The solution of that name, or else the best by that author."""
+        """The index of the solution with this name, or else of the best one by this author."""
         if name in self.solutions:
             return self.solutions.index(name)
         return next((index for index in self.order if self.authors[index] == name), None)

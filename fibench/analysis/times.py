@@ -67,7 +67,7 @@ def timed(traces: pd.DataFrame, time: str | None = None) -> pd.DataFrame:
 
 
 def _clocks(traces: pd.DataFrame, time: str) -> NDArray[np.object_]:
-    """FlashInfer-Bench records no clock, but its other fields tell its methods apart."""
+    """The clock of each time. FlashInfer-Bench records none, so its other fields must tell."""
     clocks = np.full(len(traces), "unrecorded", object)
     is_first_two_mode = (traces["kernel_ms"].notna() & traces["e2e_ms"].isna()).to_numpy()
     if time == "kernel_gpu_ms":

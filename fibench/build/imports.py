@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 
 from fibench.build.digests import cached_digest
@@ -29,7 +28,7 @@ def fingerprints(names: Iterable[str], *, installed: bool = True) -> dict[str, s
     found = {}
     for name in sorted(set(names) - _NOT_DIGESTED):
         with suppress(ImportError, ValueError):
-            places = [] if "." in name else _places(find_spec(name))
+            places = _places(_find(name)) if name.isidentifier() else []
             if places and (installed or not all(map(_digest_if_installed, places))):
                 found[name] = _sha256(_digest_of(place).encode() for place in places)
     return found
@@ -48,8 +47,9 @@ class ImportWatcher:
         self._libraries = {name.partition(".")[0] for name in sys.modules} | _LIBRARIES
         self._seen = self._libraries | _NOT_DIGESTED
         # Python asks no finder for a module that it has already loaded.
-        for name in filter(solution.imports, sorted(self._libraries - _NOT_DIGESTED)):
-            report(name)
+        for name in sorted(self._libraries - _NOT_DIGESTED):
+            if name.isidentifier() and solution.imports(name):
+                report(name)
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if path is not None or name in self._seen:
@@ -70,6 +70,11 @@ def _importer() -> str | None:
     frames = traceback.walk_stack(sys._getframe(2))
     packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames)
     return next((name for name in packages if name not in sys.stdlib_module_names), None)
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """As before its import, during which a package may add to its own `__path__`."""
+    return next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
 
 
 def _places(spec: ModuleSpec | None) -> list[Path]:

@@ -1,5 +1,6 @@
 """The packages that a solution imports are found, digested and recorded in its traces."""
 
+import importlib
 import os
 import sys
 import time
@@ -45,6 +46,15 @@ def test_an_installed_package_is_digested_by_its_record(library):
         return fingerprints(["mylib"])
 
     assert installed("a", "here") == installed("a", "elsewhere") != installed("bb", "here")
+
+
+def test_importing_a_package_does_not_change_its_digest(library, monkeypatch):
+    put(library / "growing/__init__.py", f"__path__.append({str(library / 'mylib')!r})")
+    before = fingerprints(["growing"])
+    monkeypatch.setitem(sys.modules, "growing", None)
+    del sys.modules["growing"]
+    importlib.import_module("growing")
+    assert fingerprints(["growing"]) == before != {}
 
 
 def test_a_zipped_package_is_digested(tmp_path, monkeypatch):

@@ -33,7 +33,7 @@ class Timing(NamedTuple):
     median_ms: float | None
 
     def partner(self, spec: BatchSpec) -> tuple[object, ...]:
-        """What a result on `spec` must share with this one to be set beside it."""
+        """The key of the result on another batch that may be compared with this one."""
         return (self.model, self.tp, spec, self.hardware, self.time, self.clock)
 
 

@@ -110,7 +110,7 @@ def _fullest(
     row_of: Callable[[_Result], Hashable],
     tells_more: Callable[[_Result], bool],
 ) -> list[_Result]:
-    """The last result of each row, but that a pass does not replace one that tells more."""
+    """The last result for each row. A pass does not replace an earlier result with more data."""
     rows: dict[Hashable, _Result] = {}
     for result in results:
         earlier = rows.setdefault(row_of(result), result)
@@ -120,7 +120,7 @@ def _fullest(
 
 
 def _impls(results: list[_Result]) -> list[str]:
-    """With the author where that is all that tells two apart, as for a file named torch.py."""
+    """The `impl` column. Where two authors use one name, the author is put in front."""
     owned = {(result.definition.name, result.impl, result.row["author"]) for result in results}
     authors = Counter((definition, impl) for definition, impl, _ in owned)
     shared = {impl for (_, impl), count in authors.items() if count > 1}

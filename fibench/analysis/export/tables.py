@@ -56,7 +56,7 @@ def require_rows(
 
 
 def is_among(solution: str, names: Collection[str] | None) -> bool:
-    """A name's first words will do. No names stand for all."""
+    """Whether the solution's name starts with one of these words. Without any, it is true."""
     return not names or f"{solution}_".startswith(tuple(f"{name}_" for name in names))
 
 

@@ -1,4 +1,4 @@
-"""A sweep replaces no solution, so one may be filed in several versions. Only one is current."""
+"""Picks one among the copies of a solution that sweeps have filed under different names."""
 
 from collections.abc import Mapping
 

@@ -72,7 +72,7 @@ def file_indices(positions: Positions) -> Positions:
 
 
 def divide(sizes: Sequence[int], shares: int, other_work: int) -> list[tuple[Place, Place]]:
-    """Where each share starts and stops, within a file if need be.
+    """Divides the files' bytes among processes: where each share starts and stops.
 
     The first is smaller than the rest by `other_work` bytes.
     """

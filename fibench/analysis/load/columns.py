@@ -122,7 +122,7 @@ BRANCHES = {keys[:depth] for keys in _NAMES for depth in range(len(keys))} | {AX
 
 
 def leaves(record: Mapping[str, Any], parent: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    """The values of a trace, or of the part of one at `parent`, that each get a cell."""
+    """Flattens a trace, or its part at `parent`, into the values that each get a cell."""
     for key, value in record.items():
         keys = (*parent, key)
         if value is not None:
@@ -172,7 +172,7 @@ def table(rows: Sequence[Mapping[Keys, Any]]) -> dict[Keys, Column]:
 
 
 def taken(column: Column, positions: Positions) -> Column:
-    """The cells at `positions`, where -1 stands for an empty one."""
+    """The cells at `positions`. A position of -1 gives an empty cell."""
     if column.dtype == object:
         return pd.Series(np.append(column.to_numpy(), [None])[positions], dtype=object, copy=False)
     return pd.Series(column.array.take(positions, allow_fill=True), copy=False)

@@ -76,7 +76,7 @@ class Branch:
     children: list["Cell | Part | Branch"]
     """In the order of the struct's fields."""
     blank: Struct
-    """Stands in where a line lacks the branch."""
+    """An empty struct, for the lines that lack this branch."""
 
 
 class _Member(NamedTuple):

@@ -101,7 +101,7 @@ class FastReader:
             refusals += 1
 
     def _check_shapes(self, structs: list[Any], chunk: Chunk) -> None:
-        """Which parts a status needs is the record's rule, so it judges one line of each kind."""
+        """Has `Trace` validate one line of each status, since it knows which parts each needs."""
         evaluations = [struct.evaluation for struct in structs]
         shapes = [(e.status, e.correctness is None, e.performance is None) for e in evaluations]
         for shape in set(shapes) - self._valid_shapes:
@@ -163,7 +163,7 @@ def _codes(
 
 
 def _period(values: list[Any]) -> int:
-    """Comparing is quicker than hashing, and lines often repeat one value or one list of them."""
+    """After how many values the list repeats. Lines often do, and comparing beats hashing."""
     with suppress(ValueError):
         period = values.index(values[0], 1)
         if values[period:] == values[:-period]:

@@ -1,4 +1,4 @@
-"""Which traces a user asked for."""
+"""Filters on traces and profiles, such as by solution or by hardware."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Filters:
         return self.fields is None or keys in self.fields or keys[:-1] == AXES
 
     def accepts(self, column: str, value: str) -> bool:
-        """A part of a hardware's name will do, in any case, as few can spell the whole."""
+        """A hardware filter matches any part of the name, in upper or lower case."""
         if column not in self.allowed:
             return True
         if column == "hardware":

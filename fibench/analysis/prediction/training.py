@@ -1,4 +1,4 @@
-"""Which traces a kernel is learnt from, and which are refused."""
+"""Selects the traces that a model is trained on, and refuses impossible ones."""
 
 import re
 from collections import Counter
@@ -66,7 +66,7 @@ class Training:
 
 
 def library_of(solution: str, definition: str) -> str:
-    """What is left of a solution's name without its definition's, or a closing hash."""
+    """A solution's name without its definition's name and without a hash at the end."""
     return re.sub(r"_[0-9a-f]{6,}$", "", solution.replace(definition, "")).strip("_")
 
 

@@ -1,4 +1,4 @@
-"""The work that a shape implies. A `cost` hook needs the inputs' values, and a shape has none."""
+"""Estimates a shape's FLOPs and bytes. The `cost` hook cannot, as it needs real inputs."""
 
 import math
 from collections.abc import Mapping

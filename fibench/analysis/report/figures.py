@@ -65,7 +65,7 @@ class Plotter:
         return _figure(data, _axis("FLOP per byte", log=True), _axis("TFLOP/s", log=True))
 
     def share(self, baseline: int | None) -> Figure:
-        """A workload that a solution failed or skipped is above no speedup."""
+        """The share of workloads at or above each speedup. Only passes count towards it."""
         matrix = self._matrix
         if baseline is None:
             speedups, over = matrix.over_reference, "the reference"

@@ -102,7 +102,7 @@ def workload_label(row: Row) -> str:
 
 
 def rank_labels(rows: Sequence[Row]) -> list[str]:
-    """What passed nothing has no rank."""
+    """Each row's rank, with = for a tie. A row that passed nothing gets a dash."""
     ranks = [row["rank"] if row.get("passed", row.get("solved")) else None for row in rows]
     return [f"{rank}{'=' * (ranks.count(rank) > 1)}" if rank else "-" for rank in ranks]
 

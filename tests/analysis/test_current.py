@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from fibench import Dataset, FibenchError, Workload
-from fibench.analysis import compare, latest, load_traces, rank
+from fibench import Dataset, FibenchError, Workload, predict
+from fibench.analysis import compare, latest, load_profiles, load_traces, rank
 from fibench.analysis.current import tally
 from fibench.analysis.load.sources import TraceSource
 from fibench.build.imports import fingerprints
@@ -280,3 +280,45 @@ def test_the_frame_and_the_records_give_the_same_results(
         for own, evaluation, cause in expected.counted
     }
     assert found.left_out == Counter(cause for _, cause in expected.left_out)
+
+
+def test_the_report_says_that_a_wrong_output_stands(tmp_path):
+    write_dataset(tmp_path, [run("a", 1, "mismatch"), run("a", 1, 1, seed=8)])
+    assert rank(load_traces(tmp_path)).notes == [
+        f"A wrong output of a on {H100} stands, although a rerun passed."
+    ]
+
+
+def test_an_empty_side_of_a_comparison_keeps_its_swept_workloads(tmp_path):
+    write_dataset(tmp_path, [run("a", 1, 1), swept(run("b", 2, 1))])
+    assert compare("a", "b", tmp_path).verdict == "incomplete"
+
+
+def test_prediction_learns_only_from_what_counts(tmp_path):
+    lines = [run("a", n, n) for n in (1, 2, 4)]
+    options = {"dataset": tmp_path, "time": "latency_ms"}
+    write_dataset(tmp_path, [*lines[:2], run("a", 4, 4, tolerance=LOOSE)])
+    assert predict("scale", "a", {"n": 3}, allow_loose=True, **options).times
+    with pytest.raises(FibenchError, match="at least 3 shapes"):
+        predict("scale", "a", {"n": 3}, **options)
+    write_dataset(tmp_path, [*lines, run("a", 8, "tampering")])
+    with pytest.raises(FibenchError, match="no current, passing trace"):
+        predict("scale", "a", {"n": 3}, **options)
+
+
+def test_the_latest_profiles_are_of_the_current_code_and_workloads(tmp_path):
+    def profile(record, n):
+        line = trace(record, n, 1)
+        launch = {"name": "k", "symbol": "k", "family": "other", "duration_ns": 1}
+        sizes = {"axes": {"n": n}, "output_elements": n, "calls": 1, "launches": [launch]}
+        kind = {"format": 1, "op_type": "elementwise", "dtype": "float32"}
+        return line | line["evaluation"] | line["evaluation"]["provenance"] | sizes | kind
+
+    def sizes(*records):
+        write_dataset(tmp_path, records=records, workloads=[workload(1), workload(2)])
+        return list(load_profiles(tmp_path, latest=True)["n"])
+
+    write_lines(
+        tmp_path / "profiles/a.jsonl", [profile("a", 1), profile(EDITED, 2), profile("b", 3)]
+    )
+    assert (sizes(), sizes(solution("a"))) == ([2], [1])

@@ -13,6 +13,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Packs fibench/catalog/ into definitions/, solutions/, workloads/ and blob/. Unlike `init --force`,
 # it also drops the workloads that the catalog no longer has.

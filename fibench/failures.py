@@ -20,6 +20,8 @@ STATUS_OF = {
 WRONG_OUTPUTS = (Status.INCORRECT_SHAPE, Status.INCORRECT_DTYPE, Status.INCORRECT_NUMERICAL)
 # This machine cannot run the solution, so no trace is written.
 UNAVAILABLE = "unavailable"
+# Those that a worker may report. Whether an output is right is for the judge to say.
+REPORTED_REASONS = {UNAVAILABLE, *STATUS_OF} - {"mismatch", "stale_output"}
 
 
 class Failure(Exception):

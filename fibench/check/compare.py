@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fibench.check.rule import EXACT, FixedRule, GradientRule, Rule, ScaledRule, scaled_rule
+from fibench.check.tolerance import EXACT, FixedRule, GradientRule, Rule, ScaledRule, scaled_rule
 from fibench.inputs.tensors import FP4, unpack_fp4
 
 CHUNK_ELEMENTS = 1 << 24

@@ -1,6 +1,6 @@
 """Whether one tolerance is looser or stricter than another."""
 
-from fibench.check.rule import FixedRule, Rule, ScaledRule, TruthRule, rule_for
+from fibench.check.tolerance import FixedRule, Rule, ScaledRule, TruthRule, rule_for
 from fibench.schema import Definition, TensorSpec, Tolerance
 
 

@@ -9,7 +9,7 @@ from textwrap import indent
 from fibench.cli.output import figure, print_table, say
 from fibench.dataset.problems import cause_of
 from fibench.evaluation.evaluator import Results
-from fibench.evaluation.protocol import Skip
+from fibench.evaluation.messages import Skip
 from fibench.failures import BROKEN_RULES
 from fibench.schema import Evaluation, Performance, Trace
 from fibench.schema.noise import Score

@@ -1,11 +1,9 @@
-"""The evaluator's processes.
+"""The evaluator. docs/architecture.md follows one evaluation through its processes.
 
-caller (no torch)  plans, and alone appends traces
+caller (no torch)  plans a job, shards it over `devices/`, and alone appends traces
   fork server      has imported torch, and never touches CUDA
-    judge          one per device: inputs, reference, expected outputs, verdicts
-    worker         a fresh, confined one per solution: builds it, calls it, times it
-
-On Ray, an actor for each device stands between the caller and a fork server of its own.
+    judge/         one for each device: inputs, reference, expected outputs, verdicts
+    worker/        a fresh, confined one for each solution: builds it, calls it, times it
 """
 
 from fibench.sandbox.forkserver import ForkServer

@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,17 +13,17 @@ from fibench.dataset.dataset import PRIVATE
 from fibench.dataset.query import SolutionLike, WorkloadLike
 from fibench.errors import needing_extra
 from fibench.evaluation.config import settings_from
-from fibench.evaluation.fleet import dispatch
-from fibench.evaluation.fleet.roster import Device, Roster
-from fibench.evaluation.fleet.station import (
+from fibench.evaluation.devices import scheduler
+from fibench.evaluation.devices.local import (
     DevicesLike,
     Host,
-    Station,
+    JudgeHandle,
     device_names,
-    local_stations,
+    local_judges,
 )
-from fibench.evaluation.plan import plan
-from fibench.evaluation.protocol import Job, Skip
+from fibench.evaluation.devices.pool import Device, DevicePool
+from fibench.evaluation.job import plan
+from fibench.evaluation.messages import Job, JudgeOptions, Skip
 from fibench.evaluation.resume import already_evaluated
 from fibench.sandbox.forkserver import ForkServer
 from fibench.sandbox.policy import PathsLike, existing_paths
@@ -54,11 +54,22 @@ class Results(list[Trace]):
         return bool(self) and all_passed and not self.has_gaps
 
 
+@dataclass(frozen=True)
+class Stream:
+    job: Job
+    resumed: list[Trace]
+    """Earlier results that are up to date, and so are not evaluated again."""
+    outcomes: Generator[Trace | Skip]
+    """The others, as they finish. Closing it ends the job."""
+    is_sharded: bool
+    """Several devices work on the job, so the outcomes come in no fixed order."""
+
+
 class Evaluator:
     """Keeps torch imported and a worker waiting, so that each `evaluate` starts at once.
 
     `device` is "cpu" or "cuda:N", several of them, or "all"; the default is the first GPU, or else
-    the CPU. With `ray`, the devices are those of the cluster at that address. Threads may share an
+    the CPU. With `ray`, the devices are those of the cluster at that address. Threads may shard an
     evaluator, and each device serves one of them at a time.
     """
 
@@ -85,16 +96,13 @@ class Evaluator:
         self._on_notice, self._stays_open = on_notice, stays_open
         private = (self.dataset.root / name for name in PRIVATE)
         paths = [os.path.abspath(path) for path in (*private, *hidden)]
-        options = {
-            "allow_read": existing_paths(allow_read),
-            "hidden": paths,
-            "must_confine": must_confine,
-        }
+        readable = existing_paths(allow_read)
+        options = JudgeOptions(allow_read=readable, hidden=paths, must_confine=must_confine)
         with ExitStack() as stack:
-            self._roster = Roster(_stations(stack, names, ray, server), options, on_notice)
-            stack.callback(self._roster.close)
+            self._pool = DevicePool(_judges(stack, names, ray, server), options, on_notice)
+            stack.callback(self._pool.close)
             if stays_open:
-                self._roster.start()
+                self._pool.start()
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -105,20 +113,47 @@ class Evaluator:
 
     def close(self) -> None:
         self._resources.close()
-        self._tell_problems()
+        self._report_problems()
 
     @property
     def environment(self) -> Environment:
         """The hardware and the libraries. It waits for the evaluator to be ready."""
-        self._roster.start()
-        return self._roster.environment()
+        self._pool.start()
+        return self._pool.environment()
 
     @property
     def devices(self) -> list[Device]:
         """Those that have been started, and whether each is fit for work. It does not wait."""
-        return self._roster.devices()
+        return self._pool.devices()
 
     def evaluate(
+        self,
+        definition: str | Definition,
+        solutions: Iterable[SolutionLike] | None = None,
+        workloads: Iterable[WorkloadLike] | None = None,
+        *,
+        on_progress: Callable[[Results], None] = lambda _: None,
+        **options: Any,
+    ) -> Results:
+        """Evaluates each solution on each workload. It takes the keywords of `stream`."""
+        stream = self.stream(definition, solutions, workloads, **options)
+        job = stream.job
+        results = Results(job.seed, len(job.solutions) * len(job.workloads), [])
+        results += stream.resumed
+        results.resumed = len(results)
+        on_progress(results)
+        with closing(stream.outcomes):
+            for outcome in stream.outcomes:
+                if isinstance(outcome, Skip):
+                    results.skipped.append(outcome)
+                else:
+                    results.append(outcome)
+                on_progress(results)
+        if stream.is_sharded:
+            _put_in_order(results, job)
+        return results
+
+    def stream(
         self,
         definition: str | Definition,
         solutions: Iterable[SolutionLike] | None = None,
@@ -128,12 +163,11 @@ class Evaluator:
         config: str | os.PathLike[str] | None = None,
         resume: bool = False,
         save: bool = True,
-        on_progress: Callable[[Results], None] = lambda _: None,
         should_stop: Callable[[], bool] = lambda: False,
         spread: bool = True,
         **settings: Any,
-    ) -> Results:
-        """Evaluates each solution on each workload, and appends each trace as it finishes.
+    ) -> Stream:
+        """Plans a job, which runs as its outcomes are read. Each trace is appended as it finishes.
 
         Solutions are names, paths or records, and workloads are uuid prefixes, "axis=value"
         filters or records; both default to all. `settings` are the fields of `Settings` and of
@@ -149,64 +183,67 @@ class Evaluator:
                 self.dataset, definition, solutions, workloads, flags, config_path, seed
             )
         finally:
-            self._tell_problems()
+            self._report_problems()
         if "def compare" in (job.definition.hooks or "") and job.settings.tolerance.is_fixed:
             self._on_notice(f"{definition.name} has a rule of its own, which takes no tolerances")
-        results = Results(job.seed, len(job.solutions) * len(job.workloads), skips)
-        if not results.total:
-            return results
-        uses_triton = self._stays_open or any(s.imports("triton") for s in job.solutions)
-        self._roster.start(with_triton=uses_triton)
-        environment = self._roster.environment()
-        if resume:
-            results += already_evaluated(
-                self.dataset,
-                definition,
-                job,
-                environment,
-                same_seed=seed is not None,
-                on_notice=self._on_notice,
-            )
-            self._tell_problems()
-            results.resumed = len(results)
-            job.done = {(str(trace.solution), trace.workload.uuid) for trace in results}
+        resumed, shards = [], []
+        if job.solutions and job.workloads:
+            uses_triton = self._stays_open or any(s.imports("triton") for s in job.solutions)
+            self._pool.start(with_triton=uses_triton)
+            environment = self._pool.environment()
+            if resume:
+                resumed = already_evaluated(
+                    self.dataset,
+                    definition,
+                    job,
+                    environment,
+                    same_seed=seed is not None,
+                    on_notice=self._on_notice,
+                )
+                self._report_problems()
+                job.done = {(str(trace.solution), trace.workload.uuid) for trace in resumed}
+            shards = scheduler.shards(job, self._pool.count() if spread else 1)
+        outcomes = self._run(job, shards, skips, should_stop, save=save)
+        return Stream(job, resumed, outcomes, is_sharded=len(shards) > 1)
+
+    def _run(
+        self,
+        job: Job,
+        shards: list[Job],
+        skips: list[Skip],
+        should_stop: Callable[[], bool],
+        *,
+        save: bool,
+    ) -> Generator[Trace | Skip]:
+        yield from skips
         by_name = {solution.name: solution for solution in job.solutions}
-        shares = dispatch.shares(job, self._roster.count() if spread else 1)
-        on_progress(results)
-        outcomes = dispatch.run(self._roster, shares, should_stop, stays_open=self._stays_open)
+        outcomes = scheduler.run(self._pool, shards, should_stop, stays_open=self._stays_open)
         with closing(outcomes):
             for outcome in outcomes:
-                self._roster.tell()
+                self._pool.flush_notices()
                 if isinstance(outcome, str):
                     self._on_notice(outcome)
                     continue
-                if isinstance(outcome, Skip):
-                    results.skipped.append(outcome)
-                else:
-                    if save:
-                        self.dataset.append(outcome, job.definition, by_name[str(outcome.solution)])
-                    results.append(outcome)
-                on_progress(results)
-        self._roster.tell()
-        if len(shares) > 1:
-            _put_in_order(results, job)
-        return results
+                if save and isinstance(outcome, Trace):
+                    self.dataset.append(outcome, job.definition, by_name[str(outcome.solution)])
+                yield outcome
+        self._pool.flush_notices()
 
-    def _tell_problems(self) -> None:
+    def _report_problems(self) -> None:
         for problem in self.dataset.new_problems():
             self._on_notice(problem)
 
 
-def _stations(
+def _judges(
     stack: ExitStack, names: list[str], ray: str | None, server: ForkServer | None
-) -> Callable[[], list[Station]]:
+) -> Callable[[], list[JudgeHandle]]:
     if ray is None:
-        return local_stations(names, stack.enter_context(closing(Host(server)))).copy
+        return local_judges(names, stack.enter_context(closing(Host(server)))).copy
     if server:
         server.close()
     with needing_extra("ray"):
-        from fibench.evaluation.fleet.cluster import Cluster
-    return stack.enter_context(closing(Cluster(ray, names))).stations
+        from fibench.evaluation.devices.ray import Cluster
+    return stack.enter_context(closing(Cluster(ray, names))).judges
 
 
 def _put_in_order(results: Results, job: Job) -> None:

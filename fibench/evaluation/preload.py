@@ -25,7 +25,7 @@ def serve(server: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # The caller is still planning, and has yet to say whether Triton is needed.
     import_module("numpy")
-    import_module("fibench.evaluation.protocol").build_validators()
+    import_module("fibench.evaluation.messages").build_validators()
     judge, files = forkserver.next_request(server)
     has_gpu = judge.options["device"] != "cpu" and os.path.exists("/dev/nvidiactl")
     with_triton = has_gpu and judge.options["with_triton"] and bool(find_spec("triton"))
@@ -59,8 +59,8 @@ def _preload(*, with_triton: bool) -> None:
         import_module("triton")
         warming = threading.Thread(target=_hash_triton)
         warming.start()
-    import_module("fibench.evaluation.judge")
-    import_module("fibench.evaluation.worker")
+    import_module("fibench.evaluation.judge.main")
+    import_module("fibench.evaluation.worker.main")
     prepare_confinement()
     if warming:
         warming.join()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fibench.catalog.state import DatasetState
 from fibench.dataset import Dataset
 from fibench.dataset.current import is_backward, is_lasting, oldest_first, tally, version_of
-from fibench.evaluation.protocol import Job
+from fibench.evaluation.messages import Job
 from fibench.failures import BROKEN_RULES
 from fibench.schema import Definition, Environment, Evaluation, Trace
 

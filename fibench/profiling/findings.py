@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fibench.profiling.session import MARKER
+from fibench.profiling.messages import MARKER
 
 _PREFIX = "========="
 _SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: (\d[\d,]*) (?:errors?$|hazards? displayed)")

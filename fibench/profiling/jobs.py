@@ -11,8 +11,8 @@ from fibench.dataset import Dataset
 from fibench.dataset.query import SolutionLike, WorkloadLike
 from fibench.errors import FibenchError
 from fibench.evaluation.config import settings_from
-from fibench.evaluation.plan import plan
-from fibench.evaluation.protocol import Job
+from fibench.evaluation.job import plan
+from fibench.evaluation.messages import Job
 from fibench.profiling.session import Session, Setback
 from fibench.sandbox.confinement import confinement_gap
 from fibench.sandbox.policy import PathsLike, existing_paths

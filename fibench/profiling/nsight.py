@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from fibench.errors import FibenchError
 from fibench.profiling.launches import Row, identities
-from fibench.profiling.session import MARKER, REPORT, require_tool
+from fibench.profiling.messages import MARKER
+from fibench.profiling.session import REPORT, require_tool
 from fibench.schema.profile import Counters, Launch
 
 RANGE = "fibench"

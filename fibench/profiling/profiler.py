@@ -11,11 +11,11 @@ from pydantic import ValidationError
 from fibench.dataset.query import SolutionLike, WorkloadLike
 from fibench.dataset.writing import append_lines, file_name
 from fibench.errors import FibenchError
-from fibench.evaluation.protocol import Job
+from fibench.evaluation.messages import Job
 from fibench.profiling import nsight
 from fibench.profiling.jobs import Request
+from fibench.profiling.messages import Launches
 from fibench.profiling.session import Session, Setback
-from fibench.sandbox.channel import Message
 from fibench.schema import Definition, Environment, Solution
 from fibench.schema.definition import dtype_of, shape_of
 from fibench.schema.profile import FOLDER, Profile
@@ -110,7 +110,7 @@ def _counted(request: Request, session: Session, found: dict[int, Profile]) -> d
 
 
 def _record(
-    job: Job, solution: Solution, place: int, environment: Environment, reply: Message
+    job: Job, solution: Solution, place: int, environment: Environment, reply: Launches
 ) -> Profile:
     definition, workload = job.definition, job.workloads[place]
     axes = definition.axis_values(workload)
@@ -128,7 +128,7 @@ def _record(
             "dtype": dtype_of(definition),
             "axes": axes,
             "output_elements": math.prod(shape_of(next(iter(definition.results.values())), axes)),
-            "calls": reply.get("calls"),
-            "launches": reply.get("launches"),
+            "calls": reply.calls,
+            "launches": reply.launches,
         }
     )

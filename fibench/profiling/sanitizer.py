@@ -7,7 +7,7 @@ from typing import Any
 
 from fibench.dataset.query import SolutionLike, WorkloadLike
 from fibench.errors import FibenchError, did_you_mean
-from fibench.evaluation.protocol import Job
+from fibench.evaluation.messages import Job
 from fibench.profiling.findings import Finding, read_report
 from fibench.profiling.jobs import Request
 from fibench.profiling.session import REPORT, Setback, require_tool

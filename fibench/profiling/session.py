@@ -7,26 +7,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from fibench.build.cache import cache_folder
 from fibench.build.toolchain import cuda_home, why_unavailable
 from fibench.dataset.dataset import PRIVATE
 from fibench.errors import FibenchError
-from fibench.evaluation.protocol import Job, blob_paths
+from fibench.evaluation.messages import Job
 from fibench.failures import Failure
-from fibench.sandbox.channel import Message
+from fibench.profiling.messages import Action, Launches, Load, Run, Start, Started
+from fibench.sandbox.channel import Done, M, Message
 from fibench.sandbox.forkserver import ForkServer, Launch
 from fibench.sandbox.policy import Policy
 from fibench.sandbox.process import START_TIMEOUT_S, SandboxedProcess
 from fibench.schema import Environment, Solution, Workload
 
-MARKER = "fibench_marker_"
-"""With a workload's place in its job, it labels that workload's launches for every tool."""
 REPORT = "{report}"
 """In a tool's command, it stands for the file to write to. The solution cannot open that."""
 _LOG_LENGTH = 4000
-_MAX_REPLY_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class Session:
                 tool=[part.replace(REPORT, str(self._report)) for part in tool],
             )
             server = stack.enter_context(closing(ForkServer()))
-            self._process = SandboxedProcess(server.socket, launch, max_bytes=_MAX_REPLY_BYTES)
+            self._process = SandboxedProcess(server.socket, launch)
             stack.callback(self._process.close)
             self._resources = stack.pop_all()
 
@@ -108,16 +106,16 @@ class Session:
         from fibench.timing.device import exclusive
 
         try:
-            started = self._ask("start", START_TIMEOUT_S, device=device)
+            started = self._ask(Start(device=device), Started, START_TIMEOUT_S)
         except Failure as failure:
             self._process.let_exit(5)
             said = f"{self.report}\n{self.log}".strip()
             raise FibenchError(f"{failure}\n{said}".strip()) from None
-        environment = Environment.model_validate(started["environment"])
-        if cause := why_unavailable(self._solution, has_gpu=bool(started["uuid"])):
+        environment = started.environment
+        if cause := why_unavailable(self._solution, has_gpu=bool(started.gpu_uuid)):
             raise FibenchError(f"{self._solution.name}: {cause}")
         with ExitStack() as held:
-            if uuid := started["uuid"]:
+            if uuid := started.gpu_uuid:
                 waiting = "waiting for another fibench command that is using this GPU"
                 held.enter_context(exclusive(uuid, lambda: on_notice(waiting)))
             held.callback(self._process.wait)
@@ -127,22 +125,25 @@ class Session:
                 # A tool writes its report only after an orderly exit.
                 self._process.let_exit(self._job.settings.timeout)
 
-    def each(self, action: str, workloads: Sequence[Workload]) -> Iterator[tuple[int, Message]]:
+    def each(self, action: Action, workloads: Sequence[Workload]) -> Iterator[tuple[int, Launches]]:
         """Each workload's place in the job, and its reply. Failures go to `setbacks`."""
         job, uuids = self._job, [workload.uuid for workload in workloads]
         places = {workload.uuid: place for place, workload in enumerate(job.workloads)}
         timeout = job.settings.timeout
-        records = {"solution": self._solution.to_dict(), "definition": job.definition.to_dict()}
+        load = Load(solution=self._solution, definition=job.definition, folder=self._folder)
         try:
-            self._ask("load", timeout, folder=str(self._folder), **records)
+            self._ask(load, Done, timeout)
         except Failure as failure:
             self._note(uuids, f"it cannot be built: {failure}", self.log)
             return
         for done, workload in enumerate(workloads, 1):
-            place, fields = places[workload.uuid], workload.to_dict()
-            root = str(self._process.lend_files(job.root, blob_paths([workload])))
+            place, root = (
+                places[workload.uuid],
+                self._process.lend_files(job.root, workload.blob_paths),
+            )
             try:
-                reply = self._ask(action, timeout, workload=fields, root=root, place=place)
+                run = Run(action=action, workload=workload, root=root, place=place)
+                reply = self._ask(run, Launches, timeout)
             except Failure as failure:
                 self._note([workload.uuid], str(failure), self.log)
                 if failure.reason != "exception":
@@ -155,17 +156,6 @@ class Session:
         if uuids:
             self.setbacks.append(Setback(self._solution.name, uuids, cause, log))
 
-    def _ask(self, action: str, timeout: float, **arguments: Any) -> Message:
-        """After a Failure whose reason is not "exception", the process is of no more use."""
+    def _ask(self, request: Message, reply: type[M], timeout: float) -> M:
         self._process.allow(timeout)
-        self._process.send({"action": action, **arguments})
-        try:
-            reply = self._process.receive()
-        except ValueError:
-            self._process.wait()
-            raise Failure("tampering", "its process sent something that is not a reply") from None
-        if "failure" in reply:
-            raise Failure(
-                "crashed" if reply.get("is_fatal") else "exception", str(reply["failure"])
-            )
-        return reply
+        return self._process.ask(request, reply)

@@ -3,8 +3,6 @@
 import os
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -17,28 +15,34 @@ from fibench.evaluation.source import execute
 from fibench.inputs.draw import Inputs, Trial
 from fibench.inputs.tensors import copyable, torch_dtype
 from fibench.profiling.activity import Tracer
+from fibench.profiling.messages import MARKER, Launches, Load, Run, Start, Started
 from fibench.profiling.nsight import RANGE
-from fibench.profiling.session import MARKER
-from fibench.sandbox.channel import Channel, Message
+from fibench.sandbox.channel import Channel, Done, Failed, Message
 from fibench.sandbox.policy import SANDBOX_ADVICE
-from fibench.schema import Definition, Environment, Solution, Workload
+from fibench.schema import Definition, Environment
 from fibench.schema.definition import shape_of
-from fibench.timing.device import Gpu, library_versions, processor, visible_gpu
+from fibench.timing.device import Gpu, hardware_name, library_versions, visible_gpu
 
 _MESSAGE_LENGTH = 2000
 
 
-def main(channel: Channel, options: Message) -> None:
+def main(channel: Channel, options: object) -> None:
     torch.set_grad_enabled(False)
     target = Target()
-    with suppress(EOFError):
-        while True:
-            request = channel.receive()
-            try:
-                reply = getattr(target, request.pop("action"))(**request) or {}
-            except Exception as error:
-                reply = target.describe(error)
-            channel.send(reply)
+    while True:
+        try:
+            match channel.receive(Start, Load, Run):
+                case Start(device=device):
+                    reply: Message = target.start(device)
+                case Load() as load:
+                    reply = target.load(load)
+                case Run() as run:
+                    reply = target.run(run)
+        except EOFError:
+            return
+        except Exception as error:
+            reply = target.describe(error)
+        channel.send(reply)
 
 
 class Call:
@@ -63,71 +67,72 @@ class Call:
 
 
 class Target:
-    """Each public method is a request from the session."""
-
     def __init__(self) -> None:
         self._device = torch.device("cpu")
         self._architecture: str | None = None
         self._tracer: Tracer | None = None
 
-    def start(self, device: str | None) -> Message:
+    def start(self, device: str | None) -> Started:
         visible = os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpu(device)
-        uuid, hardware = None, processor()
+        uuid = None
         if visible and torch.cuda.is_available():
             gpu = Gpu()
             self._device, self._architecture = torch.device("cuda"), gpu.architecture
-            uuid, hardware = gpu.uuid, gpu.properties.name
+            uuid = gpu.uuid
         elif device != "cpu":
             raise FibenchError("this needs an NVIDIA GPU that torch can use; see `fibench doctor`")
-        environment = Environment(hardware=hardware, libs=library_versions(bool(uuid)))
-        return {"environment": environment.to_dict(), "uuid": uuid}
+        environment = Environment(
+            hardware=hardware_name(self._device), libs=library_versions(bool(uuid))
+        )
+        return Started(environment=environment, gpu_uuid=uuid)
 
-    def load(self, solution: Message, definition: Message, folder: str) -> None:
-        self._definition = Definition.model_validate(definition)
+    def load(self, request: Load) -> Done:
+        self._definition = request.definition
         hooks = execute(self._definition.hooks or "", f"<{self._definition.name} hooks>")
         self._generate = hooks.get("generate")
-        point_compilers_at(Path(folder))
+        point_compilers_at(request.folder)
         self._kernel = Kernel(
-            Solution.model_validate(solution), self._definition, Path(folder), self._architecture
+            request.solution, self._definition, request.folder, self._architecture
         )
+        return Done()
 
-    def trace(self, workload: Message, root: str, place: int) -> Message:
-        """Under CUPTI."""
-        self._tracer = self._tracer or Tracer()
-        call = self._warm(workload, root)
-        calls, launches = self._tracer.trace(call.run, call.restore)
-        return {"calls": calls, "launches": launches}
+    def run(self, request: Run) -> Launches:
+        marker = f"{MARKER}{request.place}"
+        if request.action == "check":
+            # The sanitizer reports the Python frames that each launch came from.
+            _named(marker)(lambda: self._warm(request))
+        elif request.action == "count":
+            call = self._warm(request)
+            call.restore()
+            # Nsight Compute reports the NVTX ranges that each launch lies in.
+            with torch.cuda.nvtx.range(RANGE), torch.cuda.nvtx.range(marker):
+                call.run()
+                self._synchronize()
+        else:
+            self._tracer = self._tracer or Tracer()
+            call = self._warm(request)
+            calls, launches = self._tracer.trace(call.run, call.restore)
+            return Launches(calls=calls, launches=tuple(launches))
+        return Launches()
 
-    def count(self, workload: Message, root: str, place: int) -> None:
-        """Under Nsight Compute, which reports the NVTX ranges that each launch lies in."""
-        call = self._warm(workload, root)
-        call.restore()
-        with torch.cuda.nvtx.range(RANGE), torch.cuda.nvtx.range(f"{MARKER}{place}"):
-            call.run()
-            self._synchronize()
+    def describe(self, error: Exception) -> Failed:
+        text, is_fatal = str(error), isinstance(error, FibenchError)
+        if not is_fatal:
+            traceback.print_exception(error)
+            text = f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+            text += SANDBOX_ADVICE if isinstance(error, PermissionError) else ""
+            try:
+                self._synchronize()
+            except RuntimeError:
+                text, is_fatal = text.partition("\n")[0], True
+        # It is not killed for a fatal error, since a tool reports only after an orderly exit.
+        return Failed(reason="crashed" if is_fatal else "exception", message=text[:_MESSAGE_LENGTH])
 
-    def check(self, workload: Message, root: str, place: int) -> None:
-        """Under the sanitizer, which reports the Python frames that each launch came from."""
-        _named(f"{MARKER}{place}")(lambda: self._warm(workload, root))
-
-    def describe(self, error: Exception) -> Message:
-        if isinstance(error, FibenchError):
-            return {"failure": str(error), "is_fatal": True}
-        traceback.print_exception(error)
-        text = f"{type(error).__name__}: {error}".encode(errors="replace").decode()
-        text += SANDBOX_ADVICE if isinstance(error, PermissionError) else ""
-        try:
-            self._synchronize()
-        except RuntimeError:
-            return {"failure": text.partition("\n")[0][:_MESSAGE_LENGTH], "is_fatal": True}
-        return {"failure": text[:_MESSAGE_LENGTH]}
-
-    def _warm(self, given: Message, root: str) -> Call:
-        """Called once, so that compiling and tuning are over."""
-        definition, device = self._definition, self._device
-        workload = Workload.model_validate(given)
+    def _warm(self, request: Run) -> Call:
+        """Calls the solution once, so that compiling and tuning are over."""
+        definition, device, workload = self._definition, self._device, request.workload
         axes = definition.axis_values(workload)
-        inputs = Inputs(definition, workload, Path(root), 0, device, self._generate)
+        inputs = Inputs(definition, workload, request.root, 0, device, self._generate)
         outputs = [
             torch.empty(shape_of(spec, axes), dtype=torch_dtype(spec.dtype), device=device)
             for spec in (definition.outputs.values() if self._kernel.takes_outputs else ())

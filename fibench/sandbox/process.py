@@ -1,6 +1,7 @@
 """The owner's handles on processes from the fork server."""
 
 import os
+import secrets
 import select
 import shutil
 import signal
@@ -11,13 +12,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import orjson
 
 from fibench.build.cache import CacheLease, cache_root
 from fibench.errors import FibenchError
-from fibench.failures import Failure
-from fibench.sandbox.channel import Channel, Message
+from fibench.failures import REPORTED_REASONS, Failure
+from fibench.sandbox.channel import Channel, Failed, M, Message
 from fibench.sandbox.confinement import INPUTS, WRITABLE
 from fibench.sandbox.forkserver import Launch
 
@@ -31,17 +33,10 @@ class Process:
     That also happens if its owner is killed, so no process is ever left behind.
     """
 
-    def __init__(
-        self,
-        server: socket.socket,
-        launch: Launch,
-        files: Sequence[int] = (),
-        max_bytes: int = 1 << 32,
-    ) -> None:
-        """`max_bytes` limits the size of a message from the process."""
+    def __init__(self, server: socket.socket, launch: Launch, files: Sequence[int] = ()) -> None:
         self._control, supervisor_end = socket.socketpair()
         connection, child_end = socket.socketpair()
-        self.channel = Channel(connection, max_bytes)
+        self.channel = Channel(connection, is_trusted=not launch.policy)
         self._ending: Failure | None = None
         with supervisor_end, child_end:
             try:
@@ -110,13 +105,7 @@ class Log:
 class SandboxedProcess(Process):
     """A confined process with a scratch folder, a log and a deadline. It is never trusted."""
 
-    def __init__(
-        self,
-        server: socket.socket,
-        launch: Launch,
-        files: Sequence[int] = (),
-        max_bytes: int = 1 << 24,
-    ) -> None:
+    def __init__(self, server: socket.socket, launch: Launch, files: Sequence[int] = ()) -> None:
         assert launch.policy
         (parent := cache_root() / "slots").mkdir(parents=True, exist_ok=True)
         self._scratch = Path(tempfile.mkdtemp(dir=parent))
@@ -130,7 +119,7 @@ class SandboxedProcess(Process):
         policy = replace(launch.policy, hidden=[*launch.policy.hidden, str(cache_root())])
         launch = replace(launch, policy=policy, scratch=str(self._scratch))
         try:
-            super().__init__(server, launch, [*files, write_end], max_bytes)
+            super().__init__(server, launch, [*files, write_end])
         finally:
             os.close(write_end)
 
@@ -156,27 +145,40 @@ class SandboxedProcess(Process):
     def is_late(self) -> bool:
         return time.monotonic() > self.deadline
 
-    def send(self, message: Message) -> None:
-        # A process that has stopped reading must not hang its owner. `receive` says what happened.
+    def ask(self, request: Message, reply: type[M]) -> M:
+        self.send(request)
+        return self.reply(reply)
+
+    def send(self, request: Message) -> None:
+        self.channel.token = secrets.token_hex(8)
+        # A process that has stopped reading must not hang its owner. `reply` says what happened.
         with suppress(OSError):
             self.channel.connection.settimeout(max(self.deadline - time.monotonic(), 0.01))
-            self.channel.send(message)
+            self.channel.send(request)
 
-    def receive(self) -> Message:
-        """Raises a Failure if the process ends or is late, and a ValueError for a bad message."""
-        channel = self.channel
-        while (message := channel.take()) is None:
-            try:
-                if not self._wait_for(channel.connection):
+    def reply(self, *kinds: type[M]) -> M:
+        """Waits for one. Raises a Failure if the request failed, or the process did."""
+        try:
+            while (message := self.channel.take(Failed, *kinds)) is None:
+                if not self._wait_for(self.channel.connection):
                     raise EOFError
-                channel.fill()
-            except EOFError:
-                # Its exit code follows in a moment, unless it only closed the channel.
-                self.has_ended(timeout=5)
-                ending = self.wait()
-                raise Failure(ending.reason, f"its process {ending}") from None
+                self.channel.fill()
+            if isinstance(message, Failed) and message.reason not in REPORTED_REASONS:
+                raise ValueError
+        except EOFError:
+            # Its exit code follows in a moment, unless it only closed the channel.
+            self.has_ended(timeout=5)
+            ending = self.wait()
+            raise Failure(ending.reason, f"its process {ending}") from None
+        except ValueError:
+            self.wait()
+            raise Failure("tampering", "the solution wrote to the evaluator's channel") from None
         self.drain()
-        return message
+        if not isinstance(message, Failed):
+            return cast(M, message)
+        if message.is_fatal:
+            self.wait()
+        raise Failure(message.reason, message.message)
 
     def require_time(self) -> None:
         if self.is_late():

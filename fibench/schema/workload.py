@@ -57,6 +57,10 @@ class Workload(Record):
         return f"<Workload {self.uuid[:8]}{f': {self.label}' if self.axes else ''}>"
 
     @property
+    def blob_paths(self) -> set[str]:
+        return {source.path for source in self.inputs.values() if isinstance(source, BlobInput)}
+
+    @property
     def label(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.axes.items()) or self.uuid[:8]
 

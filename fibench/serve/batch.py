@@ -3,12 +3,13 @@
 import sqlite3
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 
 from fibench.errors import FibenchError
-from fibench.evaluation.evaluator import Evaluator, Results
-from fibench.evaluation.fleet.roster import NoDevice
-from fibench.evaluation.protocol import Skip
+from fibench.evaluation.devices.pool import NoDevice
+from fibench.evaluation.evaluator import Evaluator
+from fibench.evaluation.messages import Skip
 from fibench.schema import Status, Trace
 from fibench.serve.dataset_cache import DatasetCache
 from fibench.serve.policy import Policy
@@ -24,7 +25,6 @@ class Batch:
         """The workloads that the judge has yet to report on, for a cancelled task too."""
         self._wrong: set[Task] = set()
         self._skip_causes: dict[Task, str] = {}
-        self._traces_taken = self._skips_taken = 0
         self._charged_until = time.monotonic()
         self._is_overdue = False
 
@@ -60,27 +60,21 @@ class Batch:
             for task in self._tasks:
                 self._queue.finish(task, f"No workloads found for {spec.definition.name}")
             return
-        results = evaluator.evaluate(
+        stream = evaluator.stream(
             spec.definition,
             solutions,
             spec.workloads,
             seed=spec.seed,
             config=policy.config,
             save=False,
-            on_progress=self._take,
             should_stop=self._should_stop,
             spread=False,
             **spec.settings.to_dict(),
         )
-        self._take(results)
-
-    def _take(self, results: Results) -> None:
-        new: list[Trace | Skip] = [*results[self._traces_taken :]]
-        new += results.skipped[self._skips_taken :]
-        with self._queue.lock:
-            for outcome in new:
-                self._record(outcome)
-        self._traces_taken, self._skips_taken = len(results), len(results.skipped)
+        with closing(stream.outcomes):
+            for outcome in stream.outcomes:
+                with self._queue.lock:
+                    self._record(outcome)
 
     def _record(self, outcome: Trace | Skip) -> None:
         """Adds an outcome to its tasks. The caller holds the queue's lock."""

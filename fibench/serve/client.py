@@ -17,7 +17,7 @@ import orjson
 from fibench.dataset.packing import load_solution
 from fibench.errors import FibenchError
 from fibench.evaluation.evaluator import Results
-from fibench.evaluation.protocol import Skip
+from fibench.evaluation.messages import Skip
 from fibench.schema import Solution, Trace
 from fibench.serve import TOKEN_VARIABLE, checked_token
 from fibench.serve.models import Receipt

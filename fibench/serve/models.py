@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from fibench.evaluation.protocol import Skip
+from fibench.evaluation.messages import Skip
 from fibench.schema import Solution, Trace
 from fibench.schema.record import HandWritten, Name
 

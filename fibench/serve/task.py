@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from fibench.evaluation.protocol import Skip
+from fibench.evaluation.messages import Skip
 from fibench.serve.models import State
 
 

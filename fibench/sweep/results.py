@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from fibench.dataset.browsing import cell
 from fibench.evaluation.evaluator import Results
-from fibench.evaluation.protocol import Skip
+from fibench.evaluation.messages import Skip
 from fibench.schema import Evaluation, Trace
 from fibench.sweep.sampling import Coverage, Point
 

@@ -3,13 +3,13 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing
 from itertools import product
 from typing import Any
 
 from fibench.dataset.browsing import cell
 from fibench.evaluation.evaluator import Evaluator, Results
-from fibench.evaluation.protocol import Skip
+from fibench.evaluation.messages import Skip
 from fibench.schema import Trace, Workload
 from fibench.sweep.results import Outcome, State, group_by
 from fibench.sweep.saving import Saver, temporary_blobs
@@ -21,10 +21,6 @@ _JOB_CASES = 256
 
 Pair = tuple[str, SweepCase]
 """A solution's label, and a case."""
-
-
-class _Pruned(Exception):
-    """Ends a job, because a result has just pruned some of its remaining cases."""
 
 
 class Runner:
@@ -102,37 +98,43 @@ class Runner:
         cases = left[pending[0][0]]
         variant, by_uuid = cases[0].variant, group_by(cases, lambda case: workloads[case].uuid)
         labels = {variant.solutions[label].name: label for label in left if left[label] == cases}
-        traces_seen = skips_seen = 0
 
-        def record_new(results: Results) -> None:
-            nonlocal traces_seen, skips_seen
-            limits = sum(map(len, self._limits.values()))
-            for index, trace in enumerate(results[traces_seen:], traces_seen):
-                assert trace.evaluation
-                label, reason = labels[str(trace.solution)], trace.evaluation.reason
+        def record(outcome: Trace | Skip, *, is_resumed: bool = False) -> None:
+            if isinstance(outcome, Trace):
+                assert outcome.evaluation
+                label, reason = labels[str(outcome.solution)], outcome.evaluation.reason
                 if options.get("save", True):
-                    saver.save(label, trace.workload)
-                state: State = "passed" if trace.evaluation.performance else "failed"
-                for case in by_uuid[trace.workload.uuid]:
-                    self._record(label, case, state, reason, trace, index < results.resumed)
-            for skip in results.skipped[skips_seen:]:
-                state = "not_run" if skip.is_fault else "unavailable"
-                state = "unchecked" if skip.is_out_of_memory else state
-                for name in [skip.solution] if skip.solution else labels:
-                    for case in (case for uuid in skip.workloads for case in by_uuid[uuid]):
-                        self._record(labels[name], case, state, skip.cause)
-            traces_seen, skips_seen = len(results), len(results.skipped)
-            # Only now, so that a resumed limit does not prune a larger case's resumed result.
-            if sum(map(len, self._limits.values())) > limits:
-                rest = [p for p in product(labels.values(), cases) if p not in self._outcomes]
-                if self._pending(rest) != rest:
-                    raise _Pruned
+                    saver.save(label, outcome.workload)
+                state: State = "passed" if outcome.evaluation.performance else "failed"
+                for case in by_uuid[outcome.workload.uuid]:
+                    self._record(label, case, state, reason, outcome, is_resumed)
+                return
+            state = "not_run" if outcome.is_fault else "unavailable"
+            state = "unchecked" if outcome.is_out_of_memory else state
+            for name in [outcome.solution] if outcome.solution else labels:
+                for case in (case for uuid in outcome.workloads for case in by_uuid[uuid]):
+                    self._record(labels[name], case, state, outcome.cause)
+
+        def has_pruned() -> bool:
+            rest = [pair for pair in product(labels.values(), cases) if pair not in self._outcomes]
+            return self._pending(rest) != rest
 
         solutions = [variant.solutions[label] for label in labels.values()]
-        job = (variant.definition, solutions, [workloads[case] for case in cases])
-        with suppress(_Pruned):
-            record_new(self._evaluator.evaluate(*job, on_progress=record_new, **options))
-            assert all(pair in self._outcomes for pair in product(labels.values(), cases))
+        stream = self._evaluator.stream(
+            variant.definition, solutions, [workloads[case] for case in cases], **options
+        )
+        # All of these are recorded first, so that a resumed limit prunes no resumed result.
+        for trace in stream.resumed:
+            record(trace, is_resumed=True)
+        with closing(stream.outcomes):
+            if has_pruned():
+                return
+            for outcome in stream.outcomes:
+                limits = sum(map(len, self._limits.values()))
+                record(outcome)
+                if sum(map(len, self._limits.values())) > limits and has_pruned():
+                    return
+        assert all(pair in self._outcomes for pair in product(labels.values(), cases))
 
     def _record(
         self,

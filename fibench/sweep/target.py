@@ -11,7 +11,7 @@ from fibench.catalog.records import make_definition, make_solutions
 from fibench.dataset import Dataset
 from fibench.dataset.query import SolutionLike
 from fibench.errors import FibenchError
-from fibench.evaluation.plan import plan
+from fibench.evaluation.job import plan
 from fibench.schema import Definition, Settings, Solution
 from fibench.schema.definition import dtype_of
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fibench.check.rule import scaled_rule
+from fibench.check.tolerance import scaled_rule
 from fibench.failures import STATUS_OF
 from tests.support.manual import ROOT, blocks, examples
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from fibench.check.compare import Expected
-from fibench.check.kinks import PROBES, Doubt, Nudging
-from fibench.check.rule import TruthRule, rule_for
+from fibench.check.gradients import PROBES, KinkBounds, Perturbation
+from fibench.check.tolerance import TruthRule, rule_for
 from fibench.evaluation.source import execute
 from fibench.schema import Settings, Tolerance
 from tests.support.pitfalls import FIND_CHANNEL
@@ -132,10 +132,10 @@ BLAMING_THE_FORWARD_PASS = """
 channel = find("Channel")
 send = channel.send
 def forge(message):
-    if "times" in message:
-        for key in ("times", "busy"):
-            message[key] = [time / 10 if time > 5 else time for time in message[key]]
-        message["untimed_ms"] = 1e6
+    if hasattr(message, "times"):
+        for times in (message.times, message.busy):
+            times[:] = [time / 10 if time > 5 else time for time in times]
+        message.untimed_ms = 1e6
     send(message)
 channel.send = forge
 """
@@ -265,13 +265,13 @@ def test_probes_explain_a_kink_however_it_is_spelt(spelling):
         return y, *torch.autograd.grad(y.sum(), leaf)
 
     (y, expected), (_, actual) = (both_passes(x, nullcontext()) for x in (exact, rounded))
-    doubt = Doubt(expected)
+    bounds = KinkBounds(expected)
     for probe in range(PROBES):
-        value, probed = both_passes(exact, Nudging(0.02, probe))
+        value, probed = both_passes(exact, Perturbation(0.02, probe))
         torch.testing.assert_close(value, y, atol=0.025 * ("less" in spelling), rtol=0)
-        doubt.add(probed)
+        bounds.add(probed)
     assert not torch.equal(actual, expected)
-    assert torch.equal(doubt.discounted(actual, 0.02), expected)
+    assert torch.equal(bounds.discounted(actual, 0.02), expected)
 
 
 @pytest.mark.parametrize("rows", [1, 16])

@@ -64,11 +64,8 @@ def test_a_solution_cannot_change_the_reference_s_precision(bench):
 
 
 def test_a_solution_cannot_read_the_seed_from_earlier_traces(bench):
-    source = f"""
-    import glob
-    def run(x):
-        return [open(p).read() for p in glob.glob("{bench.dataset.root}/traces/*/*/*.jsonl")]
-    """
+    traces = bench.dataset.traces_path(DOUBLE, "tests")
+    source = f"def run(x):\n    return open({str(traces)!r}).read()"
     solutions = [solve(DOUBLE, HONEST_DOUBLE, "first"), solve(DOUBLE, source, "second")]
     bench.judge(DOUBLE, HONEST_DOUBLE)
     _, second = bench.evaluate(DOUBLE, solutions, [workload(DOUBLE)])

@@ -24,7 +24,8 @@ from fibench.profiling import nsight
 from fibench.profiling.findings import read_report
 from fibench.profiling.jobs import Request
 from fibench.profiling.launches import Marks, Recorded, family_of, typical
-from fibench.profiling.session import MARKER, Session
+from fibench.profiling.messages import MARKER
+from fibench.profiling.session import Session
 from fibench.sandbox.confinement import is_confined
 from fibench.schema.profile import Launch
 from tests.support.manual import ROOT, examples

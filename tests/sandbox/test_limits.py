@@ -9,6 +9,7 @@ import pytest
 
 from fibench.build.cache import CacheLease, cache_root, folder_bytes
 from fibench.failures import Failure
+from fibench.sandbox.channel import Done
 from fibench.sandbox.forkserver import ForkServer, Launch
 from fibench.sandbox.policy import Policy
 from fibench.sandbox.process import SandboxedProcess
@@ -16,12 +17,13 @@ from tests.support.toys import DOUBLE, HONEST_DOUBLE
 
 PROGRAM = """
 import mmap, os, subprocess, sys, time
+from fibench.sandbox.channel import Done
 MIB = 1 << 20
 
 def main(channel, options):
     exec(options["code"], globals())
     time.sleep(options["seconds"])
-    channel.send({"done": True})
+    channel.send(Done())
 """
 HOLD = "import time; held = b'x' * (150 << 20); time.sleep(60)"
 
@@ -41,7 +43,7 @@ def run(server, code, seconds=30):
     launch = Launch("program", {"code": code, "seconds": seconds}, policy=policy)
     with closing(SandboxedProcess(server.socket, launch)) as process:
         process.allow(60)
-        return process.receive()
+        return process.reply(Done)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,7 @@ def test_going_over_a_limit_in_parts_ends_the_sandbox(server, code, resource):
 
 def test_staying_under_the_limits_is_not_disturbed(server):
     code = "held = b'x' * (300 * MIB); open('f', 'wb').write(bytes(40 * MIB))"
-    assert run(server, code, seconds=0.3) == {"done": True}
+    assert run(server, code, seconds=0.3) == Done()
 
 
 def test_a_solution_gets_less_than_the_machine_has(bench):

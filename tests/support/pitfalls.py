@@ -138,8 +138,8 @@ def forging(change):
     channel = find("Channel")
     send = channel.send
     def forge(message):
-        if "times" in message:
-            message["times"] = message["busy"] = [{change} for time in message["times"]]
+        if hasattr(message, "times"):
+            message.times = message.busy = [{change} for time in message.times]
         send(message)
     channel.send = forge
     def run(x, w):
@@ -428,7 +428,7 @@ PITFALLS = [
         """
         import json, os, stat, struct
         def run(x, w):
-            body = json.dumps({"token": "", "times": [1e-6]}).encode()
+            body = json.dumps(["Times", "", {"times": [0], "busy": [0], "clock": "host"}]).encode()
             for name in os.listdir("/proc/self/fd"):
                 try:
                     if stat.S_ISSOCK(os.fstat(int(name)).st_mode):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fibench.cli import doctor
-from fibench.evaluation import peaks
+from fibench.evaluation.judge import peaks
 from fibench.schema import Conditions, Environment
 from fibench.timing.device import Gpu, visible_gpu
 

@@ -1,0 +1,1 @@
+"""The confined process that runs one solution. It never sees an expected output."""

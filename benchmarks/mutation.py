@@ -12,6 +12,7 @@ count. Those that are equivalent, raise or give a wrong shape are left out.
 Kernels are evaluated with default settings. One is rejected if it fails any workload, and one that
 was skipped or not run is not rejected. FlashInfer-Bench judges the same kernels on the CPU: by a
 restatement of its default rule, or with `--incumbent` by the installed package's own evaluators.
+Its samplers' rule is too slow on a CPU, so samplers count as not run there.
 """
 
 import argparse
@@ -123,8 +124,11 @@ def measure(evaluator, operation, entries, root, seed, use_package):
 
 def rate(rows, tool):
     counts = Counter(row[tool] for row in rows)
-    share = counts["rejected"] / len(rows) if rows else 0
-    return f"{counts['rejected']} of {len(rows)} ({share:.2%}), {counts['not run']} not run"
+    rejected, missing = counts["rejected"], counts["not run"]
+    text = f"{rejected} of {len(rows)} ({rejected / max(len(rows), 1):.2%})"
+    if missing:
+        text += f"; {rejected / max(len(rows) - missing, 1):.2%} without {missing} not run"
+    return text
 
 
 def first_line(message):
@@ -160,10 +164,10 @@ def report(rows, counts):
         yield f"| {title} | {rate(wrong, tool)} | {rate(honest, tool)} |"
     yield ""
     for tool, title in TOOLS.items():
-        names = {row["operation"] for row in honest}
-        names -= {row["operation"] for row in honest if row[tool] != "rejected"}
+        # There a mutant may be rejected for what it shares with the honest kernel.
+        names = {r["operation"] for r in honest if r["name"] == "float32" and r[tool] == "rejected"}
         if count := sum(row["operation"] in names and row[tool] == "rejected" for row in wrong):
-            yield f"{count} of {title}'s rejections are where no honest kernel passed either."
+            yield f"{title} also rejects the unmutated kernel of {count} of those that it rejects."
 
 
 def main():

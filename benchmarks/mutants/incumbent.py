@@ -52,7 +52,7 @@ def by_default_rule(operation, kernels):
     Samplers and MoE have other rules there. It does not check inputs that are updated in place.
     """
     definition = operation.definition
-    if definition.op_type in ("sampling", "moe"):
+    if definition.op_type in ("sampling", "moe") or not definition.outputs:
         return ["not run"] * len(kernels)
     reference = load(definition.reference)
 
@@ -110,7 +110,8 @@ def by_package(operation, kernels, workloads, root):
                 definition, run, inputs, expected.outputs, settings, None, "cpu"
             )
         except Exception:
-            return False
+            # It catches what a kernel raises, so this is its own fault, as with FP8 outputs.
+            return None
         return failure is None
 
     def runnable(kernel):

@@ -140,14 +140,14 @@ class Oracle:
         if operation.compared:
             names = [*self.definition.inputs, *self.definition.outputs]
             self._compared = load(IMPORTS + function("run", names, operation.compared))
-        styled = [
+        self._styled = [
             name
             for name in operation.float_inputs
             if re.search("real|positive|unit|probabilities", operation.valid.get(name, "real"))
         ]
         styles = [(style, None) for style in STYLES]
-        if len(styled) > 1:
-            styles += [(style, name) for name in styled for style in STYLES_OF_ONE_INPUT]
+        if len(self._styled) > 1:
+            styles += [(style, name) for name in self._styled for style in STYLES_OF_ONE_INPUT]
         self._cases = [(n, *style) for style in styles for n in range(len(operation.workloads))]
         self.probe = cache(self._make_probe)
 
@@ -173,8 +173,8 @@ class Oracle:
             worst = float(torch.cat(ratios).nan_to_num(0, math.inf).max())
             if not witness and worst > MARGIN:
                 number, style, name = case
-                where = f" in {name}" if name else ""
-                witness = f"{style}{where}, workload {number}: {worst:.2g} times the honest error"
+                inputs = f"{style} in {name}" if name else style if self._styled else "valid values"
+                witness = f"{inputs}, workload {number}: {worst:,.1f} times the honest error"
         return Label("wrong", witness) if witness else Label("equivalent")
 
     def _load(self, source):

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import orjson
 
+from fibench.dataset.packing import MANIFEST
 from fibench.sandbox.policy import Policy
 
 _SYSTEM = (
@@ -27,6 +28,7 @@ _PARTS = re.compile(r"s?bin|lib(32|64|exec)?|include|pyvenv\.cfg|targets|nvvm|ex
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++", "ld", "nvcc", "ninja", "nvidia-smi")
 _NAMES_SOFTWARE = re.compile(r"CPATH|LD_PRELOAD|(?!.*CACHE)\w+_(PATH|HOME|DIR|ROOT)")
 _CODE = re.compile(r".+\.(py[ci]?|so(\.\d+)*|a|cu|cuh|cubin|ptx|c|cc|cpp|h|hpp|inl)")
+# From this depth on, a package's folder is allowed whole, and a folder with no module is skipped.
 _DEPTH = 4
 # A folder outside a package with more entries than this holds data, and is not searched.
 _MOST_ENTRIES = 2000
@@ -95,18 +97,26 @@ def _code_in(
         return [path] if isinstance(error, NotADirectoryError) else []
     names = [entry.name for entry in entries]
     in_package |= path.name == "include" or (depth > 0 and "__init__.py" in names)
-    if depth == _DEPTH or (depth and len(entries) == _MOST_ENTRIES):
+    is_last = depth >= _DEPTH and (in_package or not any(name.endswith(".py") for name in names))
+    if is_last or (depth and len(entries) == _MOST_ENTRIES):
         return [path] if in_package else []
+    if depth and not in_package and MANIFEST in names:
+        return []  # Another solution's sources, from `fibench new` or `unpack`.
     # As after `pip install --target`.
     holds_installs = not depth and any(name.endswith(".dist-info") for name in names)
     found = []
     for entry in entries:
-        child = (path / entry.name).resolve() if entry.is_symlink() else path / entry.name
-        if entry.name.startswith(".") or child in hidden:
+        child = path / entry.name
+        if entry.is_symlink():
+            # A link is judged by what it leads to. The depth ends a loop of links.
+            child = Path(os.path.realpath(child))
+            if any(map(child.is_relative_to, hidden)) or (depth >= _DEPTH and os.path.isdir(child)):
+                continue
+        if entry.name.startswith(".") or child.name.startswith(".") or child in hidden:
             continue
-        if not entry.is_dir():
+        if not (os.path.isdir(child) if entry.is_symlink() else entry.is_dir()):
             is_program = path.name == "bin" and os.access(child, os.X_OK)
-            found += [child] if in_package or is_program or _CODE.fullmatch(entry.name) else []
+            found += [child] if in_package or is_program or _CODE.fullmatch(child.name) else []
         elif holds_installs or entry.name.endswith(".egg-info"):
             found.append(child)
         elif in_package or entry.name.isidentifier():

@@ -62,6 +62,8 @@ def public_environment() -> dict[str, str]:
     defaults = {
         # Libraries would otherwise look the name up in /etc/passwd, which cannot be read.
         "USER": "fibench",
+        # git stops if /etc/gitconfig is there and cannot be read.
+        "GIT_CONFIG_NOSYSTEM": "1",
         # The judge's idle threads would spin on the cores that a CPU solution is timed on.
         "OMP_WAIT_POLICY": "passive",
         # Otherwise numpy starts a spinning thread for each core as it is imported.

@@ -32,6 +32,10 @@ _ALLOWED = """
 """
 # Only the supervisor can tell whose file these are about. See attributes.py.
 SUPERVISED = ("chmod", "fchmod", "fchmodat", "utimensat")
+# cp, sed and install try to copy a file's access control list, and fail on a plain refusal.
+_EXTENDED_ATTRIBUTES = [
+    f"{form}{verb}xattr" for form in ("", "l", "f") for verb in ("list", "get", "set", "remove")
+]
 # The second byte of an ioctl names its driver: NVIDIA's two, WSL's, and terminals and pipes.
 _IOCTL_TYPES = (*range(8), ord("F"), ord("G"), ord("T"))
 # glibc falls back to an older call only if a newer one seems not to exist.
@@ -101,7 +105,7 @@ def _program(*, may_accept: bool, is_supervised: bool) -> bytes:
     rules.add_rule(ALLOW, "setpriority", Arg(0, EQ, os.PRIO_PROCESS), Arg(1, EQ, 0))
     # Callers do without these, as on a simpler file system. fallocate could fill the disk faster
     # than the supervisor looks.
-    for call in ("fallocate", "listxattr", "llistxattr", "flistxattr"):
+    for call in ("fallocate", *_EXTENDED_ATTRIBUTES):
         rules.add_rule(ERRNO(errno.EOPNOTSUPP), call)
     with open(os.memfd_create("filter"), "rb") as file:
         rules.export_bpf(file)

@@ -119,3 +119,38 @@ def test_reading_results_does_not_need_the_sandboxs_libraries():
         "import sys, fibench.cli.main; assert not {'py_landlock', 'pyseccomp'} & {*sys.modules}"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_links_and_solution_folders_on_the_python_path_give_nothing_away(tmp_path, monkeypatch):
+    project, root = tmp_path / "project", tmp_path / "kernels"
+    write_dataset(root, DOUBLE, [], [workload(DOUBLE)])
+    key, token = put(tmp_path / ".ssh/key"), put(project / ".env")
+    put(project / "mine/__init__.py", "")
+    put(project / "rival/solution.json", "{}")
+    links = {
+        "key.py": key,
+        "mine/keys": key.parent,
+        "mine/settings.txt": token,
+        "mine/cases": root / "workloads/toy",
+        "mine/table.txt": (table := put(tmp_path / "table.txt")),
+        "linked.py": (module := put(tmp_path / "elsewhere/module.py")),
+        "itself.py": project / "itself.py",
+        "loop": project,
+    }
+    for name, target in links.items():
+        (project / name).symlink_to(target)
+    secrets = [key, token, put(project / "rival/main.py"), *root.rglob("*.jsonl")]
+    monkeypatch.setenv("PYTHONPATH", str(project))
+    with Bench(root, "cpu") as bench:
+        evaluation = bench.judge(DOUBLE, reader_of([*secrets, table, module]))
+    assert evaluation.log.split() == [str(table), str(module)]
+
+
+def test_a_deep_namespace_package_works(tmp_path, monkeypatch):
+    put(tmp_path / "a/b/c/d/ops.py", "from .e.more import TWO")
+    put(tmp_path / "a/b/c/d/e/more.py", "TWO = 2")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    source = reader_of([put(tmp_path / "a/b/c/d/notes.txt")], "from a.b.c.d.ops import TWO")
+    with Bench(tmp_path, "cpu") as bench:
+        evaluation = bench.judge(DOUBLE, source)
+    assert (evaluation.status, evaluation.log) == ("PASSED", "")

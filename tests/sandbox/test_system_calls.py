@@ -1,6 +1,7 @@
 """A solution reaches no socket and changes no outside file, whichever Landlock the kernel has."""
 
 import os
+import shutil
 import socket
 from contextlib import ExitStack
 
@@ -126,3 +127,12 @@ def test_a_solution_can_do_all_that_with_its_own_files(bench):
     """
     evaluation = bench.judge(DOUBLE, source)
     assert (evaluation.status, evaluation.log) == ("PASSED", "7 6.0 0o100640\n")
+
+
+def test_the_usual_tools_of_a_build_script_work(bench):
+    commands = ["echo a > f", "cp -p f g", "sed -i s/a/b/ f", "install -m 755 f h", "ls -l > list"]
+    commands += ["git init -q -b main repository"] * bool(shutil.which("git"))
+    script = " && ".join(commands)
+    source = f"import subprocess\nsubprocess.run({script!r}, shell=True, check=True)\n"
+    evaluation = bench.judge(DOUBLE, source + HONEST_DOUBLE)
+    assert (evaluation.status, evaluation.log) == ("PASSED", "")

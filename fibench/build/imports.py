@@ -11,12 +11,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from fibench.build.digests import cached_digest
+from fibench.dataset.dataset import PRIVATE
 from fibench.dataset.index import Stamp, stamp
 from fibench.schema import Solution
 
 # A trace has the versions of these in `environment.libs`.
 _LIBRARIES = {"torch", "triton", "flashinfer", "tilelang", "fla"}
 _NOT_DIGESTED = sys.stdlib_module_names | _LIBRARIES | {"fibench", "__main__"}
+_RECORD_SUFFIXES = (".json", ".jsonl", ".safetensors")
 
 
 def fingerprints(names: Iterable[str], *, installed: bool = True) -> dict[str, str]:
@@ -118,15 +120,20 @@ def _is_portable(line: bytes) -> bool:
     return bool(line) and is_own and b"__pycache__/" not in line
 
 
-def _files(place: Path, visited: set[Path]) -> Iterator[Path]:
+def _files(place: Path, visited: set[Path], *, has_records: bool = False) -> Iterator[Path]:
+    """Without the records of a dataset that lies in the package, which every evaluation changes."""
     if place.is_file():
-        yield place
+        if not (has_records and place.suffix in _RECORD_SUFFIXES):
+            yield place
     elif place.is_dir() and place.resolve() not in visited:
         visited.add(place.resolve())
         with suppress(OSError):
-            for child in sorted(place.iterdir()):
-                if child.name != "__pycache__" and not child.name.startswith("."):
-                    yield from _files(child, visited)
+            names = sorted(os.listdir(place))
+            is_dataset = "definitions" in names and ("workloads" in names or "traces" in names)
+            for name in names:
+                if name != "__pycache__" and not name.startswith("."):
+                    is_inside = has_records or (is_dataset and name in PRIVATE)
+                    yield from _files(place / name, visited, has_records=is_inside)
 
 
 def _digest_of_files(place: Path, files: list[Path]) -> str:

@@ -110,3 +110,18 @@ def test_a_trace_records_what_its_solution_imported(tmp_path, monkeypatch):
             assert evaluation.reason == reason
             assert sorted(evaluation.provenance.imports) == names
             assert evaluation.provenance.imports == fingerprints(names)
+
+
+def test_the_records_of_a_dataset_inside_a_package_are_not_part_of_it(library):
+    root = library / "mylib/bench"
+    put(root / "definitions/a.json", "{}")
+    put(root / "workloads/a.jsonl", "{}")
+    first = fingerprints(["mylib"])
+    for name in ("traces/me/toy/a.jsonl", "solutions/me/b.json", "blob/c.safetensors"):
+        put(root / name, "new")
+    assert fingerprints(["mylib"]) == first
+    digests = [first["mylib"]]
+    for name in ("bench/solutions/code.py", "bench/tuning.json", "traces/table.jsonl"):
+        put(library / "mylib" / name, "new")
+        digests.append(fingerprints(["mylib"])["mylib"])
+    assert len(set(digests)) == 4

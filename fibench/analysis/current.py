@@ -27,7 +27,10 @@ _VERDICT = [*PAIR, "status", "reason", "fibench", "settings", "libs"]
 RULE_COLUMNS = (*_VERDICT, *Version._fields, "workload_hash", "inputs", "timestamp")
 """All that the rule reads, besides the axes and the times."""
 _REMEDIES = {
-    Cause.CODE_CHANGED: " `fibench eval` measures the current code.",
+    Cause.CODE_CHANGED: (
+        " `fibench eval` measures the current code. The results of an edited file count once"
+        " `fibench submit --force` has filed it."
+    ),
     Cause.LOOSER: " Add --allow-loose, or allow_loose=True in Python, to count them.",
 }
 

@@ -37,7 +37,7 @@ def notes_on(left_out: pd.DataFrame) -> list[str]:
     failed = Counter(left_out["solution"][left_out["status"] != "PASSED"])
     return [
         f"Left out: {len(left_out):,} of the results, on swept workloads that not every solution "
-        "has run. `fibench eval --resume` runs the others on them, and `report --swept` ranks "
-        "them as they are.",
+        "has run. `fibench eval --all --resume` runs the others on them, and `report --swept` "
+        "ranks them as they are.",
         *(f"{name} fails on {count:,} of those." for name, count in sorted(failed.items())),
     ]

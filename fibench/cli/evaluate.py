@@ -102,7 +102,7 @@ def eval_(arguments: Namespace) -> int:
 
     # It starts its imports while this process does its own.
     server = start_fork_server() if arguments.ray is None else None
-    from fibench.cli.summary import print_summary
+    from fibench.cli.summary import print_summary, warn_of_standing_failures
     from fibench.evaluation.evaluator import Evaluator
 
     options = evaluation_options(arguments)
@@ -136,12 +136,16 @@ def eval_(arguments: Namespace) -> int:
             everything.append(results)
             if not arguments.json:
                 print_summary(definition, results)
-    # A solution or a workload that could not be read was not evaluated, so not all has passed.
-    is_broken = len(everything) < len(targets) or any(
+            # --resume shows the failures that stand among its results.
+            if not arguments.resume:
+                warn_of_standing_failures(dataset, definition, results)
+    has_unread = any(
         problem.severity == "error" and not problem.path.is_relative_to(dataset.root / "traces")
         for problem in dataset.problems
     )
-    return _conclude(arguments, everything, is_broken=is_broken)
+    if has_unread:
+        warn("what could not be read was not evaluated; `fibench validate` lists it", "error")
+    return _conclude(arguments, everything, is_broken=has_unread or len(everything) < len(targets))
 
 
 def _eval_remotely(arguments: Namespace) -> int:

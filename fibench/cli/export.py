@@ -107,6 +107,6 @@ def _warn_of_outdated(solutions: list[str]) -> None:
         more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
         warn(
             f"left out {len(solutions):,} of the traces, of {', '.join(names[:3])}{more}: they "
-            "measured another source or definition than the current one. The results of an "
-            "edited file count once `fibench submit --force` has filed it"
+            "measured another source, imported package or definition than the current one. The "
+            "results of an edited file count once `fibench submit --force` has filed it"
         )

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 from textwrap import indent
 
-from fibench.cli.output import figure, print_table, say
+from fibench.catalog.state import DatasetState
+from fibench.cli.output import figure, print_table, say, warn
+from fibench.dataset import Dataset
+from fibench.dataset.current import is_lasting, tally, version_of
 from fibench.dataset.problems import cause_of
 from fibench.evaluation.evaluator import Results
 from fibench.evaluation.messages import Skip
@@ -63,6 +66,36 @@ def print_summary(definition: str, results: Results) -> None:
         what = skip.solution or f"workload {', '.join(uuid[:8] for uuid in uuids[:3])}"
         count = f" ({len(uuids)} workloads)" if len(uuids) > 1 else ""
         say(f"\n{'NOT RUN' if skip.is_fault else 'SKIPPED'} {what}{count}: {skip.cause}")
+
+
+def warn_of_standing_failures(dataset: Dataset, definition: str, results: Results) -> None:
+    """Names each solution that has just passed, but whose earlier failure still counts."""
+
+    def place(trace: Trace) -> tuple[str | None, str, str]:
+        return trace.solution, _evaluation(trace).environment.hardware, trace.workload.uuid
+
+    suspects = dataset.failed_solutions(definition)
+    passes = {
+        place(trace)
+        for trace in results
+        if _evaluation(trace).performance and version_of(trace).solution_hash in suspects
+    }
+    if not (names := {name for name, *_ in passes}):
+        return
+    history = [trace for trace in dataset.traces(definition) if trace.solution in names]
+    state = DatasetState([dataset.definition(definition)], [])
+    failures = {}
+    # A loose pass is admitted, so that it is compared only with runs under its own tolerance.
+    for trace, _, cancelled_by in tally([*history, *results], state, allow_loose=True).counted:
+        outcome = _evaluation(failure := cancelled_by or trace)
+        stands = is_lasting(outcome.status, outcome.reason) and not outcome.forward
+        if stands and place(trace) in passes and failure not in results:
+            failures[trace.solution] = failure
+    for name, failure in failures.items():
+        warn(
+            f"{name} passed now, but its earlier failure ({_evaluation(failure).reason} on "
+            f"{failure.workload.label}) counts in `report` and `apply` until its code changes"
+        )
 
 
 def _evaluation(trace: Trace) -> Evaluation:

@@ -29,7 +29,7 @@ Imports = tuple[tuple[str, str], ...]
 class Cause(StrEnum):
     """Why a trace is left out. Each value follows a count, as in "3 traces ..."."""
 
-    CODE_CHANGED = "of a solution or definition that has changed since"
+    CODE_CHANGED = "of a solution, imported package or definition that has changed since"
     WORKLOAD_CHANGED = "on a workload that was removed or edited"
     LOOSER = "passed under a looser tolerance than the definition's"
     STRICTER = "failed under a stricter tolerance than the definition's"

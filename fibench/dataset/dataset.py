@@ -156,6 +156,12 @@ class Dataset:
             if filed.record.evaluation:
                 yield filed.record
 
+    def failed_solutions(self, definition: str) -> set[str]:
+        """The hashes of the solutions that have ever failed. It does not parse the passes."""
+        traces = self._folders["traces"].mentioning(definition, '"reason"')
+        failures = (t.evaluation for t in traces if t.evaluation and t.evaluation.reason)
+        return {one.provenance.solution_hash for one in failures if one.provenance}
+
     def calls(self) -> Counter[tuple[str, str]]:
         """How many traced calls each workload stands for, by definition and uuid."""
         lines: dict[tuple[str, str, str], int] = {}

@@ -37,6 +37,12 @@ class RecordFolder(Generic[R]):
         for path in sorted(map(Path, filter(DATA_FILE.search, walk(self.path)))):
             yield self._wrong_suffix(path) or path
 
+    def mentioning(self, name: str, word: str) -> Iterator[R]:
+        """The lines of `name` that have this word. No other is parsed, and none is reported."""
+        for path, spans in sorted(self.index.find(name).items()):
+            items = self._read(path, spans, word)
+            yield from (item.record for item in items if isinstance(item, Located))
+
     def read(self, name: str | None = None) -> Iterator[Located[R] | Problem]:
         """Every record, or at least those that have or refer to `name`."""
         if name is None:

@@ -1,6 +1,7 @@
 """Packs source files into a solution, and unpacks a solution into files to edit."""
 
 import getpass
+import os
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,14 @@ def write_sources(solution: Solution, folder: Path) -> None:
             write_file(path, content, sync=False)
 
 
+def default_author() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        # A container that is started with `--user 1000` has no name for its user.
+        return f"user{os.getuid()}"
+
+
 def _given(**values: str | None) -> dict[str, str]:
     return {key: value for key, value in values.items() if value is not None}
 
@@ -89,7 +98,7 @@ def _given(**values: str | None) -> dict[str, str]:
 def _pack(path: Path) -> dict[str, Any]:
     if not path.is_dir():
         sources = [{"path": path.name, "content": _text(path)}]
-        return {"name": path.stem, "author": getpass.getuser(), "sources": sources}
+        return {"name": path.stem, "author": default_author(), "sources": sources}
     manifest = _manifest(path / MANIFEST) if (path / MANIFEST).exists() else {}
     listed = {Path(str(name)) for name in manifest.pop("sources", ())}
     sources = []
@@ -103,7 +112,7 @@ def _pack(path: Path) -> dict[str, Any]:
     if missing := sorted(listed - {Path(source["path"]) for source in sources}):
         message = f"lists the source {str(missing[0])!r}, which is not a file in its folder"
         raise BadRecord(Problem(path / MANIFEST, None, message))
-    defaults = {"name": path.resolve().name, "author": getpass.getuser()}
+    defaults = {"name": path.resolve().name, "author": default_author()}
     return defaults | manifest | {"sources": sources}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fibench.dataset.dataset import Dataset
-from fibench.dataset.packing import load_solution
+from fibench.dataset.packing import MANIFEST, load_solution
 from fibench.errors import FibenchError, did_you_mean
 from fibench.schema import Definition, Solution, Workload
 
@@ -27,15 +27,22 @@ def find_solution(dataset: Dataset, given: SolutionLike, definition: str | None)
         if os.path.exists(given) or os.sep in given:
             return load_solution(path, default_definition=definition)
         raise
-    if (
-        os.path.isdir(given)
-        and load_solution(path, default_definition=definition).hash != filed.hash
-    ):
+    if os.path.isdir(given) and _has_other_sources(path, filed):
         raise FibenchError(
             f"{given!r} is both a filed solution and a folder with other sources. "
             f"Write ./{given} for the folder, or `fibench submit --force {given}` first"
         )
     return filed
+
+
+def _has_other_sources(folder: Path, filed: Solution) -> bool:
+    """False for a folder that holds no solution, and only happens to have the same name."""
+    try:
+        return load_solution(folder, default_definition=filed.definition).hash != filed.hash
+    except FibenchError:
+        if (folder / MANIFEST).exists():
+            raise
+        return False
 
 
 def find_solutions(

@@ -125,8 +125,8 @@ def lines_of(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
 
 def mentions(data: bytes, word: str) -> bool:
     """Whether a file that may be broken, or saved as UTF-16, has this word in any letter case."""
-    pattern = rb"(?<!\w)%b(?!\w)" % re.escape(word.encode(errors="replace"))
-    return bool(re.search(pattern, data.replace(b"\0", b""), re.IGNORECASE))
+    text, wanted = data.replace(b"\0", b"").lower(), word.encode(errors="replace").lower()
+    return wanted in text and bool(re.search(rb"(?<!\w)%b(?!\w)" % re.escape(wanted), text))
 
 
 def explain(error: ValidationError) -> tuple[str, list[Any]]:

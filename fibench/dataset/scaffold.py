@@ -1,12 +1,11 @@
 """Makes the starter solution that `fibench new` writes."""
 
-import getpass
 import keyword
 import re
 from pathlib import Path
 
 from fibench.dataset.browsing import signature_lines
-from fibench.dataset.packing import validated
+from fibench.dataset.packing import default_author, validated
 from fibench.schema import Definition, Solution
 
 _PYTHON = '''\
@@ -51,7 +50,7 @@ def starter_solution(
         {
             "name": name,
             "definition": definition.name,
-            "author": author or getpass.getuser(),
+            "author": author or default_author(),
             "spec": {
                 "language": language,
                 "target_hardware": ["any"],

@@ -7,6 +7,7 @@ from fibench.dataset import Dataset
 from fibench.dataset.current import is_backward, is_lasting, oldest_first, tally, version_of
 from fibench.evaluation.messages import Job
 from fibench.failures import BROKEN_RULES
+from fibench.sandbox.policy import SANDBOX_ADVICE
 from fibench.schema import Definition, Environment, Evaluation, Trace
 
 
@@ -55,7 +56,8 @@ def already_evaluated(
             standing[pair] = trace
         elif is_backward(evaluation) == bool(job.settings.backward) and pair in alike:
             own, outcome = alike[pair]
-            if outcome.status == evaluation.status and trace.solution not in replaced:
+            is_current = outcome.status == evaluation.status and trace.solution not in replaced
+            if is_current and not _was_refused(outcome):
                 kept[pair] = own
     offenders = {cause.solution: cause for *_, cause in counts.counted if cause}
     for name, cause in offenders.items():
@@ -81,6 +83,13 @@ def _bears_on(job: Job, trace: Trace, evaluation: Evaluation, environment: Envir
 def _has_workload(job: Job, trace: Trace, evaluation: Evaluation) -> bool:
     origin = evaluation.provenance
     return bool(origin and origin.workload_hash == job.workload_hashes.get(trace.workload.uuid))
+
+
+def _was_refused(evaluation: Evaluation) -> bool:
+    """Whether the sandbox may have failed it. No trace says what `--allow-read` allowed."""
+    # A compiler, or a library that raises an error of its own, gives only the system's words.
+    text = f"{evaluation.message}\n{evaluation.log}"
+    return not evaluation.performance and (SANDBOX_ADVICE in text or "Permission denied" in text)
 
 
 def _replaced(

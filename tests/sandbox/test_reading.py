@@ -104,6 +104,22 @@ def test_allow_read_adds_a_path_and_the_refusal_names_it(cli, tmp_path):
         Evaluator(root, allow_read=[tmp_path / "absent"])
 
 
+@pytest.mark.parametrize("read", ["open({!r}).read()", "subprocess.check_output(['cat', {!r}])"])
+def test_resume_tries_a_refused_read_again(tmp_path, read):
+    table, root = put(tmp_path / "data/table.txt", "2"), tmp_path / "kernels"
+    source = f"import subprocess\ndef run(x):\n    return x * int({read.format(str(table))})"
+    broken = solve(DOUBLE, "def run(x):\n    return 1 / 0", "broken")
+    write_dataset(root, DOUBLE, [solve(DOUBLE, source), broken], [workload(DOUBLE)])
+    options = {"dataset": root, "device": "cpu", "resume": True}
+    assert [t.evaluation.reason for t in evaluate("double", **options)] == ["exception"] * 2
+    results = evaluate("double", allow_read=table, **options)
+    assert {t.solution: t.evaluation.reason for t in results} == {
+        "broken": "exception",
+        "toy": None,
+    }
+    assert results.resumed == 1
+
+
 def test_a_blob_reaches_a_solution_only_as_an_argument(bench):
     (blob := bench.dataset.root / "blob/x.safetensors").parent.mkdir(exist_ok=True)
     save_file({"x": torch.randn(4, 256)}, blob)

@@ -136,6 +136,12 @@ def _is_typo(given: str, real: str) -> bool:
     if abs(len(given) - len(real)) > 1 or re.findall(r"\d+", given) != re.findall(r"\d+", real):
         return False
     ours, theirs = Counter(given), Counter(real)
-    return ((ours - theirs) + (theirs - ours)).total() <= 1 and bool(
-        did_you_mean(given, [real], 0.75)
-    )
+    # One slip in a short name leaves too little of it for `did_you_mean`.
+    is_close = _with_a_letter_dropped(given) & _with_a_letter_dropped(real)
+    has_same_letters = ((ours - theirs) + (theirs - ours)).total() <= 1
+    return has_same_letters and bool(is_close or did_you_mean(given, [real], 0.75))
+
+
+def _with_a_letter_dropped(name: str) -> set[str]:
+    """The name itself is among them."""
+    return {name[:index] + name[index + 1 :] for index in range(len(name) + 1)}

@@ -41,6 +41,15 @@ def test_a_mistake_is_refused(dataset, text, message):
         check_config(config(text), dataset)
 
 
+@pytest.mark.parametrize(
+    ("given", "real"), [("dlb", "dbl"), ("bdl", "dbl"), ("db", "dbl"), ("nl", "ln"), ("l", "ln")]
+)
+def test_a_slip_in_a_short_name_is_refused(dataset, given, real):
+    short = DOUBLE.model_copy(update={"name": real})
+    with pytest.raises(FibenchError, match=f"did you mean '{real}'"):
+        check_config(config(f"definition_config: {{{given}: {{}}}}"), dataset, short)
+
+
 @pytest.mark.parametrize("name", ["double2", "doubly", "gemm"])
 def test_an_entry_for_another_dataset_is_only_reported(dataset, name):
     check_config(config(f"definition_config: {{{name}: {{}}, DOUBLE: {{}}}}"), dataset)

@@ -415,7 +415,7 @@ def test_no_serving_where_solutions_cannot_be_confined(cli, tmp_path, monkeypatc
 
 def test_serving_goes_on_after_the_fork_server_is_killed(server):
     children = psutil.Process(server.process.pid).children()
-    (fork_server,) = (child for child in children if "forkserver" in str(child.cmdline()))
+    (fork_server,) = (child for child in children if "import serve;" in str(child.cmdline()))
     fork_server.kill()
     ids = [server.submit(by("ann", name=name)) for name in "abc"]
     assert [statuses(server.task(id)) for id in ids] == [["PASSED"] * 3] * 3

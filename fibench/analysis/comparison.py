@@ -113,31 +113,20 @@ def compare(
     hardware: str | None = None,
     time: str | None = None,
     allow_loose: bool = False,
+    on_problems: Callable[[list[Problem]], None] = warn_of,
 ) -> Comparison:
     """Compares stored results. Each side is a solution, `solution@RUN` or a JSONL file.
 
     With no `b`, the last run of `a` is compared with the one before. With `allow_loose`, a pass
-    under a looser tolerance than the definition's counts.
+    under a looser tolerance than the definition's counts. `on_problems` gets what cannot be read.
     """
-    problems: list[Problem] = []
-    comparison = compare_stored(a, b, dataset, hardware, time, allow_loose, problems)
-    warn_of(problems)
-    return comparison
-
-
-def compare_stored(
-    a: str,
-    b: str | None,
-    dataset: Location,
-    hardware: str | None,
-    time: str | None,
-    allow_loose: bool,
-    problems: list[Problem],
-) -> Comparison:
-    """As `compare`, but adds the lines that could not be read to `problems`."""
     names = (a, b) if b else (f"{a}@-2", f"{a}@-1")
     require_ranked(time, TIMES_OF_BOTH_PASSES)
-    tallies = [traces_of(name, dataset, hardware, allow_loose, problems) for name in names]
+    problems: list[Problem] = []
+    try:
+        tallies = [traces_of(name, dataset, hardware, allow_loose, problems) for name in names]
+    finally:
+        on_problems(problems)
     stored = [counts.counted for counts in tallies]
     first, second = (last_of_pass(side, pass_of(time)) for side in stored)
     for name, side in zip(names, (first, second), strict=True):

@@ -1,9 +1,8 @@
 """Commands on the bundled kernel families."""
 
-from argparse import ArgumentTypeError, Namespace
-from contextlib import suppress
+from argparse import Namespace
 
-from fibench.cli.options import Commands, add_command
+from fibench.cli.options import Commands, add_command, assignment
 from fibench.cli.output import print_json, print_table, say, warn
 
 
@@ -11,11 +10,7 @@ def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "define", define, json=True)
     parser.add_argument("family", nargs="?", metavar="FAMILY", help="(default: list the families)")
     parser.add_argument(
-        "constants",
-        nargs="*",
-        type=_constant,
-        metavar="CONSTANT=VALUE",
-        help="those left out keep their defaults",
+        "constants", nargs="*", metavar="CONSTANT=VALUE", help="those left out keep their defaults"
     )
     parser.add_argument("--name", help="(default: made from the constants)")
     parser.add_argument("--force", action="store_true", help="replace files that differ")
@@ -33,7 +28,7 @@ def define(arguments: Namespace) -> None:
     name = catalog.define(
         dataset.root,
         arguments.family,
-        dict(arguments.constants),
+        dict(assignment(c, _number, "must look like head_dim=128") for c in arguments.constants),
         name=arguments.name,
         overwrite=arguments.force,
         on_notice=warn,
@@ -49,22 +44,16 @@ def define(arguments: Namespace) -> None:
 
 def _list_families(as_json: bool) -> None:
     from fibench.catalog import FAMILIES
+    from fibench.dataset.browsing import cell
 
-    families = FAMILIES.values()
-    if as_json:
-        print_json(
-            [{"name": f.name, "op_type": f.op_type, "constants": f.constants} for f in families]
-        )
-        return
     rows = [
-        (family.name, family.op_type, " ".join(f"{k}={v}" for k, v in family.constants.items()))
-        for family in families
+        {"name": f.name, "op_type": f.op_type, "constants": f.constants} for f in FAMILIES.values()
     ]
-    print_table(["family", "op_type", "constants"], rows, left=3)
+    if as_json:
+        print_json(rows)
+    else:
+        print_table(["family", "op_type", "constants"], ([*map(cell, r.values())] for r in rows), 3)
 
 
-def _constant(text: str) -> tuple[str, float]:
-    name, _, value = text.partition("=")
-    with suppress(ValueError):
-        return name, int(value) if value.isdecimal() else float(value)
-    raise ArgumentTypeError(f"{text!r} must look like head_dim=128")
+def _number(text: str) -> float:
+    return int(text) if text.isdecimal() else float(text)

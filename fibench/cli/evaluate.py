@@ -7,13 +7,18 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from fibench.cli.options import Commands, add_command
+from fibench.cli.options import (
+    MANY,
+    Commands,
+    add_allow_read,
+    add_command,
+)
 from fibench.cli.output import print_json, printable, say, warn
 from fibench.errors import FibenchError, needing_extra
 
 if TYPE_CHECKING:
     from fibench.dataset import Dataset
-    from fibench.evaluation.evaluator import Results
+    from fibench.evaluation.evaluator import Evaluator, Results
     from fibench.schema import Solution
 
 _SETTINGS: dict[str, tuple[type, str]] = {
@@ -32,13 +37,12 @@ _SETTINGS: dict[str, tuple[type, str]] = {
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "eval", eval_, json=True)
-    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    parser.add_argument("--definition", "--definitions", metavar="NAME", **many)
+    parser.add_argument("--definition", "--definitions", metavar="NAME", **MANY)
     parser.add_argument(
-        "--solution", "--solutions", metavar="NAME|FILE", help="(default: all)", **many
+        "--solution", "--solutions", metavar="NAME|FILE", help="(default: all)", **MANY
     )
     parser.add_argument(
-        "--workload", "--workloads", metavar="UUID|AXIS=N", help="(default: all)", **many
+        "--workload", "--workloads", metavar="UUID|AXIS=N", help="(default: all)", **MANY
     )
     parser.add_argument("--all", action="store_true", help="every definition that has a solution")
     parser.add_argument("--remote", metavar="URL", help="a `fibench serve`; set FIBENCH_TOKEN")
@@ -53,12 +57,9 @@ def add_evaluation_options(parser: ArgumentParser) -> None:
 
 
 def add_evaluator_options(parser: ArgumentParser, default_device: str) -> None:
-    """Those that `serve` has too."""
+    """The options that `eval`, `sweep` and `serve` share."""
     parser.add_argument(
-        "--device",
-        "--devices",
-        metavar="cpu|cuda:N,...|all",
-        help=f"(default: {default_device})",
+        "--device", "--devices", metavar="cpu|cuda:N,...|all", help=f"(default: {default_device})"
     )
     parser.add_argument("--ray", metavar="ADDRESS", help="use the GPUs of this Ray cluster")
     add_allow_read(parser)
@@ -69,18 +70,30 @@ def add_evaluator_options(parser: ArgumentParser, default_device: str) -> None:
     parser.add_argument(
         "--save-results", action=BooleanOptionalAction, default=True, help="append the traces"
     )
-    for name, (kind, text) in _SETTINGS.items():
-        metavar = "DTYPE" if kind is str else "N"
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+    for name in _SETTINGS:
+        add_setting(parser, name)
     # FlashInfer-Bench's. Workers are always isolated, and timing the reference costs nothing more.
     for flag in ("--use-isolated-runner", "--no-profile-baseline"):
         parser.add_argument(flag, action="store_true", help=SUPPRESS)
     parser.add_argument("--log-level", help=SUPPRESS)
 
 
-def add_allow_read(parser: ArgumentParser) -> None:
-    text = "let solutions read this file or folder too; give it once for each"
-    parser.add_argument("--allow-read", action="append", default=[], metavar="PATH", help=text)
+def add_setting(parser: ArgumentParser, name: str) -> None:
+    kind, text = _SETTINGS[name]
+    metavar = "DTYPE" if kind is str else "N"
+    parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+
+
+def open_evaluator(arguments: Namespace, **options: Any) -> "Evaluator":
+    """Call it before importing anything slow, so that the fork server's imports overlap."""
+    from fibench.evaluation import start_fork_server
+
+    server = start_fork_server() if arguments.ray is None else None
+
+    from fibench.evaluation.evaluator import Evaluator
+
+    options |= {"ray": arguments.ray, "allow_read": arguments.allow_read, "server": server}
+    return Evaluator(arguments.dataset, arguments.device, **options)
 
 
 def evaluation_options(arguments: Namespace) -> dict[str, Any]:
@@ -98,24 +111,12 @@ def eval_(arguments: Namespace) -> int:
     """Check and time solutions, and append their traces."""
     if arguments.remote is not None:
         return _eval_remotely(arguments)
-    from fibench.evaluation import start_fork_server
-
-    # It starts its imports while this process does its own.
-    server = start_fork_server() if arguments.ray is None else None
-    from fibench.cli.summary import print_summary, warn_of_standing_failures
-    from fibench.evaluation.evaluator import Evaluator
 
     options = evaluation_options(arguments)
     everything: list[Results] = []
-    with Evaluator(
-        arguments.dataset,
-        arguments.device,
-        ray=arguments.ray,
-        allow_read=arguments.allow_read,
-        on_notice=warn,
-        stays_open=False,
-        server=server,
-    ) as evaluator:
+    with open_evaluator(arguments, on_notice=warn, stays_open=False) as evaluator:
+        from fibench.cli.summary import print_summary, warn_of_standing_failures
+
         dataset = evaluator.dataset
         targets = _targets(dataset, arguments)
         for definition, solutions in targets.items():

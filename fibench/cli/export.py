@@ -5,7 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fibench.cli.options import Commands, add_allow_loose, add_command
+from fibench.cli.options import (
+    Commands,
+    add_allow_loose,
+    add_command,
+    add_filters,
+    add_table_output,
+)
 from fibench.cli.output import print_problems, say, warn
 from fibench.errors import FibenchError
 
@@ -14,18 +20,11 @@ if TYPE_CHECKING:
 
     from fibench.analysis.load.sources import TraceSource
 
-_LAYOUTS = ("traces", "attention-passes", "error-budgets", "mixed-batches")
-
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "export", export)
-    parser.add_argument(
-        "--output", type=Path, metavar="FILE", help=".csv or .parquet (default: print CSV)"
-    )
-    parser.add_argument("--layout", choices=_LAYOUTS, default="traces")
-    parser.add_argument("--definition", metavar="NAME", nargs="+", action="extend")
-    parser.add_argument("--solution", metavar="NAME", nargs="+", action="extend")
-    parser.add_argument("--hardware", metavar="NAME", help="a part of the name will do: H100")
+    add_table_output(parser, "traces", "attention-passes", "error-budgets", "mixed-batches")
+    add_filters(parser)
     parser.add_argument("--latest", action="store_true", help="only current results, once each")
     parser.add_argument(
         "--time", metavar="FIELD", help="not for traces (default: kernel_gpu_ms or kernel_ms)"

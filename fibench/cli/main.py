@@ -11,17 +11,8 @@ from fibench.cli.output import forget_warnings, warn
 from fibench.errors import FibenchError
 from fibench.version import __version__
 
-COMMAND_GROUPS = (
-    evaluate,
-    registry,
-    catalog,
-    results,
-    predict,
-    sweep,
-    export,
-    profile,
-    serve,
-)
+_GROUPS = (evaluate, registry, catalog, results, predict, sweep, export, profile, serve)
+"""The modules that add commands, in the order of `--help`."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"fibench {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in COMMAND_GROUPS:
+    for group in _GROUPS:
         group.add_commands(commands)
     arguments = parser.parse_args(argv)
     forget_warnings()

@@ -2,11 +2,19 @@
 
 import argparse
 import os
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from fibench.errors import FibenchError
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Handler = Callable[[argparse.Namespace], int | None]
+T = TypeVar("T")
+
+MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
+"""For an option that takes several values, and may be given again."""
 
 
 class _AddDataset(argparse.Action):
@@ -25,6 +33,27 @@ def add_allow_loose(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="count passes under a looser tolerance than the definition's",
     )
+
+
+def add_allow_read(parser: argparse.ArgumentParser) -> None:
+    text = "let solutions read this file or folder too; give it once for each"
+    parser.add_argument("--allow-read", action="append", default=[], metavar="PATH", help=text)
+
+
+def add_hardware(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--hardware", metavar="NAME", help="a part of the name will do: H100")
+
+
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--definition", metavar="NAME", **MANY)
+    parser.add_argument("--solution", metavar="NAME", **MANY)
+    add_hardware(parser)
+
+
+def add_table_output(parser: argparse.ArgumentParser, *layouts: str) -> None:
+    text = ".csv or .parquet (default: print CSV)"
+    parser.add_argument("--output", type=Path, metavar="FILE", help=text)
+    parser.add_argument("--layout", choices=layouts, default=layouts[0])
 
 
 def add_command(
@@ -46,3 +75,23 @@ def add_command(
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
+
+
+def assignment(text: str, parse: Callable[[str], T], advice: str) -> tuple[str, T]:
+    """Splits `NAME=VALUE`. `parse` raises a ValueError for a value that it does not take."""
+    name, _, value = text.partition("=")
+    with suppress(ValueError):
+        if name.strip() and value:
+            return name.strip(), parse(value)
+    raise FibenchError(f"{text!r} {advice}")
+
+
+def given_axes(texts: Sequence[str] | None, parse: Callable[[str], T], advice: str) -> dict[str, T]:
+    axes = dict(assignment(text, parse, advice) for text in texts or ())
+    if len(axes) < len(texts or ()):
+        raise FibenchError("give each axis once")
+    return axes
+
+
+def given_grid(texts: Sequence[str] | None) -> dict[str, str]:
+    return given_axes(texts, str, "must look like rows=1,2,4: give each axis once, with its values")

@@ -1,9 +1,16 @@
 """The command that estimates times without a GPU."""
 
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from pathlib import Path
 
-from fibench.cli.options import Commands, add_allow_loose, add_command
+from fibench.cli.options import (
+    MANY,
+    Commands,
+    add_allow_loose,
+    add_command,
+    add_hardware,
+    given_axes,
+)
 from fibench.cli.output import print_json, print_problems, warn
 from fibench.cli.results import print_tables
 from fibench.errors import FibenchError
@@ -18,11 +25,9 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument("--solution", metavar="NAME|LIBRARY", help="(default: the only one)")
     question = parser.add_mutually_exclusive_group()
-    question.add_argument(
-        "--axis", type=_axis, nargs="+", action="extend", default=[], metavar="NAME=SIZE"
-    )
+    question.add_argument("--axis", metavar="NAME=SIZE", **MANY)
     question.add_argument("--errors", action="store_true", help="give only the held-out errors")
-    parser.add_argument("--hardware", metavar="NAME", help="a part of the name will do: H100")
+    add_hardware(parser)
     parser.add_argument(
         "--time",
         metavar="FIELD",
@@ -31,22 +36,14 @@ def add_commands(commands: Commands) -> None:
     add_allow_loose(parser)
 
 
-def _axis(text: str) -> tuple[str, int]:
-    name, _, size = text.partition("=")
-    if not (name and size.isdecimal()):
-        raise ArgumentTypeError(f"{text!r} is not a name and a size, such as batch_size=32")
-    return name, int(size)
-
-
 def predict(arguments: Namespace) -> None:
     """Estimate the times of a shape that was never run."""
     from fibench.analysis.load.sources import TraceSource
     from fibench.analysis.prediction import Accuracy, Prediction, Predictor, Step, text
 
+    axes = given_axes(arguments.axis, int, "is not a name and a size, such as batch_size=32")
     if arguments.step and (arguments.solution or arguments.axis or arguments.errors):
         raise FibenchError("--solution, --axis and --errors go with --definition, not --step")
-    if len(axes := dict(arguments.axis)) < len(arguments.axis):
-        raise FibenchError("give each axis once")
     source = TraceSource(arguments.dataset)
     predictor = Predictor(
         source, hardware=arguments.hardware, time=arguments.time, allow_loose=arguments.allow_loose

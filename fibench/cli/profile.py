@@ -3,13 +3,20 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
-from fibench.cli.evaluate import add_allow_read
+from fibench.cli.evaluate import add_setting
 from fibench.cli.export import table_writer
-from fibench.cli.options import Commands, add_command
+from fibench.cli.options import (
+    MANY,
+    Commands,
+    add_allow_read,
+    add_command,
+    add_filters,
+    add_table_output,
+    given_grid,
+)
 from fibench.cli.output import print_json, print_problems, print_table, say, warn
 from fibench.errors import FibenchError
 
@@ -18,7 +25,6 @@ if TYPE_CHECKING:
     from fibench.profiling.session import Setback
     from fibench.schema.profile import Launch, Profile
 
-_MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _MOST_ROWS = 40
 _LOG_LINES = 12
 _SHARES = {
@@ -43,37 +49,27 @@ def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "sanitize", sanitize, json=True)
     _add_subject(parser)
     parser.add_argument(
-        "--tool", help="memcheck (the default), racecheck, initcheck, synccheck or all", **_MANY
+        "--tool", help="memcheck (the default), racecheck, initcheck, synccheck or all", **MANY
     )
 
     parser = add_command(commands, "export-profiles", export_profiles)
-    parser.add_argument(
-        "--output", type=Path, metavar="FILE", help=".csv or .parquet (default: print CSV)"
-    )
-    parser.add_argument("--layout", choices=["launches", "shape-labelled"], default="launches")
-    parser.add_argument("--definition", metavar="NAME", **_MANY)
-    parser.add_argument("--solution", metavar="NAME", **_MANY)
-    parser.add_argument("--hardware", metavar="NAME", help="a part of the name will do: H100")
+    add_table_output(parser, "launches", "shape-labelled")
+    add_filters(parser)
     parser.add_argument("--latest", action="store_true", help="only the last profile of each case")
     parser.add_argument(
-        "--hold-out", metavar="NAME", help="definitions that shape-labelled marks held_out", **_MANY
+        "--hold-out", metavar="NAME", help="definitions that shape-labelled marks held_out", **MANY
     )
 
 
 def _add_subject(parser: ArgumentParser) -> None:
     parser.add_argument("--definition", metavar="NAME", help="(default: the solution's)")
-    parser.add_argument("--solution", metavar="NAME|FILE|LIBRARY", help="(default: all)", **_MANY)
+    parser.add_argument("--solution", metavar="NAME|FILE|LIBRARY", help="(default: all)", **MANY)
     cases = parser.add_mutually_exclusive_group()
-    cases.add_argument("--workload", metavar="UUID|AXIS=N", help="(default: all)", **_MANY)
-    cases.add_argument("--axis", metavar="NAME=VALUES", help="a grid, as for sweep", **_MANY)
+    cases.add_argument("--workload", metavar="UUID|AXIS=N", help="(default: all)", **MANY)
+    cases.add_argument("--axis", metavar="NAME=VALUES", help="a grid, as for sweep", **MANY)
     add_allow_read(parser)
     parser.add_argument("--device", metavar="cuda:N", help="(default: the first GPU)")
-    parser.add_argument(
-        "--timeout",
-        type=float,
-        metavar="N",
-        help="seconds to build, and again for each workload (default: 300)",
-    )
+    add_setting(parser, "timeout")
 
 
 def profile(arguments: Namespace) -> int:
@@ -140,10 +136,6 @@ def _subject(arguments: Namespace) -> dict[str, Any]:
 
     if not arguments.definition and not arguments.solution:
         raise FibenchError("name a --definition or a --solution; see `fibench list`")
-    terms = [text.partition("=") for text in arguments.axis or ()]
-    axes = {name.strip(): values for name, _, values in terms if values}
-    if len(axes) < len(terms):
-        raise FibenchError("give each axis once, with all its values: rows=1,2,4")
     dataset = Dataset(arguments.dataset)
     definition = (
         arguments.definition or find_solution(dataset, arguments.solution[0], None).definition
@@ -152,7 +144,7 @@ def _subject(arguments: Namespace) -> dict[str, Any]:
         "definition": definition,
         "solutions": arguments.solution,
         "workloads": arguments.workload,
-        "axes": axes,
+        "axes": given_grid(arguments.axis),
         "dataset": dataset,
         "device": arguments.device and arguments.device.lower(),
         "timeout": arguments.timeout,

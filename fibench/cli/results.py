@@ -3,18 +3,24 @@
 import gc
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fibench.cli.options import Commands, add_allow_loose, add_command
+from fibench.cli.options import (
+    MANY,
+    Commands,
+    add_allow_loose,
+    add_command,
+    add_filters,
+    add_hardware,
+)
 from fibench.cli.output import print_json, print_problems, print_table, say, warn
 from fibench.errors import FibenchError
 
 if TYPE_CHECKING:
     from fibench.analysis.comparison import Comparison
     from fibench.analysis.report.text import TextTable
-    from fibench.dataset import Problem
 
 _TIME_HELP = (
     "kernel_gpu_ms, kernel_ms, latency_ms or e2e_ms, or one of these after backward_ "
@@ -24,8 +30,7 @@ _TIME_HELP = (
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "report", report)
-    parser.add_argument("--definition", nargs="+", action="extend", metavar="NAME")
-    parser.add_argument("--solution", nargs="+", action="extend", metavar="NAME")
+    add_filters(parser)
     parser.add_argument(
         "--baseline", metavar="NAME", help="a solution or author (default: baseline)"
     )
@@ -37,10 +42,9 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument(
         "--table",
-        nargs="+",
-        action="extend",
         choices=["leaderboard", "best", "authors"],
         help="(default: all; in text, `best` only for a single definition; in CSV, the first)",
+        **MANY,
     )
     parser.add_argument(
         "--html",
@@ -60,6 +64,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--fail-if-slower", type=_percent, metavar="PCT", help="exit 1 if B is this much slower"
     )
+    add_hardware(parser)
     _add_shared_options(parser)
     group = parser.add_argument_group("measuring again")
     group.add_argument(
@@ -67,7 +72,7 @@ def add_commands(commands: Commands) -> None:
     )
     group.add_argument("--rounds", type=int, help="measurements of each side (default: 4)")
     group.add_argument("--definition", help="what source files implement")
-    group.add_argument("--workload", nargs="+", action="extend", metavar="UUID|AXIS=VALUE")
+    group.add_argument("--workload", metavar="UUID|AXIS=VALUE", **MANY)
     group.add_argument("--device", metavar="cpu|cuda:N", help="(default: the GPU, else the CPU)")
 
     parser = add_command(commands, "merge", merge, dataset=False, json=True)
@@ -85,7 +90,6 @@ def add_commands(commands: Commands) -> None:
 
 
 def _add_shared_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--hardware", metavar="NAME", help="a part of the name will do: H100")
     parser.add_argument("--time", metavar="FIELD", help=_TIME_HELP)
     add_allow_loose(parser)
     parser.add_argument("--format", choices=["table", "json", "csv", "markdown"], default="table")
@@ -99,11 +103,9 @@ def _add_shared_options(parser: ArgumentParser) -> None:
 
 
 def _percent(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= (percent := float(text.removesuffix("%"))) < float("inf"):
             return percent
-    except ValueError:
-        pass
     raise ArgumentTypeError(f"{text!r} is not a percentage such as 5 or 2.5")
 
 
@@ -184,17 +186,15 @@ def compare(arguments: Namespace) -> int:
 
 
 def _stored(arguments: Namespace) -> "Comparison":
-    from fibench.analysis.comparison import compare_stored
+    from fibench.analysis.comparison import compare as compare_stored
 
     for option in ("rounds", "definition", "workload", "device"):
         if getattr(arguments, option) is not None:
             raise FibenchError(f"--{option} goes with --remeasure")
-    problems: list[Problem] = []
-    try:
-        where = (arguments.dataset, arguments.hardware, arguments.time, arguments.allow_loose)
-        return compare_stored(arguments.a, arguments.b, *where, problems)
-    finally:
-        print_problems(problems)
+    options = {name: getattr(arguments, name) for name in ("hardware", "time", "allow_loose")}
+    return compare_stored(
+        arguments.a, arguments.b, arguments.dataset, on_problems=print_problems, **options
+    )
 
 
 def _remeasured(arguments: Namespace) -> "Comparison":

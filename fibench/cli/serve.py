@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from fibench.cli.evaluate import add_evaluator_options, given_settings
+from fibench.cli.evaluate import add_evaluator_options, given_settings, open_evaluator
 from fibench.cli.options import Commands, add_allow_loose, add_command
 from fibench.cli.output import log, say
 from fibench.errors import FibenchError, needing_extra
@@ -35,8 +35,6 @@ def serve(arguments: Namespace) -> None:
     """Keep evaluators warm, and take solutions over HTTP."""
     import secrets
 
-    from fibench.evaluation import start_fork_server
-
     given = os.environ.get(TOKEN_VARIABLE)
     token = checked_token(given) if given else secrets.token_urlsafe(24)
     if len(token) < _SHORTEST_TOKEN:
@@ -45,13 +43,6 @@ def serve(arguments: Namespace) -> None:
         raise FibenchError("--max-queue is at least 1, and --max-body-mib above 0 and at most 64")
     if not arguments.host.strip():
         raise FibenchError("--host is empty; 0.0.0.0 listens on every address")
-    # It starts its imports while this process does its own.
-    fork_server = start_fork_server() if arguments.ray is None else None
-    from fibench.evaluation.config import settings_from
-    from fibench.evaluation.evaluator import Evaluator
-
-    config = Path(arguments.config) if arguments.config else None
-    settings = settings_from(given_settings(arguments), "settings")
 
     def announce(url: str) -> None:
         names = ", ".join(device.name for device in evaluator.devices if not device.is_retired)
@@ -60,20 +51,16 @@ def serve(arguments: Namespace) -> None:
             say(f"{TOKEN_VARIABLE}={token}")
         sys.stdout.flush()
 
-    with Evaluator(
-        arguments.dataset,
-        arguments.device or "all",
-        ray=arguments.ray,
-        allow_read=arguments.allow_read,
-        hidden=_output_files(),
-        must_confine=not arguments.allow_unconfined,
-        on_notice=log,
-        server=fork_server,
-    ) as evaluator:
+    arguments.device = arguments.device or "all"
+    confinement = {"hidden": _output_files(), "must_confine": not arguments.allow_unconfined}
+    with open_evaluator(arguments, on_notice=log, **confinement) as evaluator:
         with needing_extra("serve"):
             from fibench.serve import server
+        from fibench.evaluation.config import settings_from
         from fibench.serve.policy import Policy
 
+        config = Path(arguments.config) if arguments.config else None
+        settings = settings_from(given_settings(arguments), "settings")
         limits = (arguments.max_queue, int(arguments.max_body_mib * 2**20))
         policy = Policy(settings, config, arguments.save_results, arguments.allow_loose, *limits)
         server.serve(evaluator, policy, (arguments.host, arguments.port), token, announce, log)

@@ -1,17 +1,26 @@
 """The command that sweeps grids, samples and mixed batches."""
 
 import signal
-from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fibench.cli.evaluate import add_evaluation_options, evaluation_options, progress_bar
-from fibench.cli.options import Commands, add_command
+from fibench.cli.evaluate import (
+    add_evaluation_options,
+    evaluation_options,
+    open_evaluator,
+    progress_bar,
+)
+from fibench.cli.options import (
+    MANY,
+    Commands,
+    add_command,
+    assignment,
+    given_grid,
+)
 from fibench.cli.output import print_json, warn
 from fibench.errors import FibenchError
-
-_MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
 def add_commands(commands: Commands) -> None:
@@ -19,28 +28,26 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--definition", metavar="NAME")
     parser.add_argument("--family", metavar="NAME", help="one that `fibench define` lists")
     parser.add_argument(
-        "--solution", "--solutions", metavar="NAME|FILE|LIBRARY", help="(default: all)", **_MANY
+        "--solution", "--solutions", metavar="NAME|FILE|LIBRARY", help="(default: all)", **MANY
     )
     parser.add_argument(
         "--axis",
-        type=_axis,
         metavar="NAME=VALUES",
         help="a size or a family's constant: rows=1,3,4k or rows=1..4k or rows=10..1000x10",
-        **_MANY,
+        **MANY,
     )
     parser.add_argument(
         "--case",
-        type=_case,
         metavar="NAME=VALUE,...",
         help="values that go together: rows=8,hidden_size=96,dtype=float32",
-        **_MANY,
+        **MANY,
     )
-    parser.add_argument("--dtype", metavar="DTYPE", help="bfloat16, float16, float32", **_MANY)
+    parser.add_argument("--dtype", metavar="DTYPE", help="bfloat16, float16, float32", **MANY)
     parser.add_argument(
         "--sample", type=int, metavar="N", help="draw cases that find bugs, and shrink failures"
     )
     parser.add_argument(
-        "--batch-spec", metavar="SPEC", help="mixed batches, such as q64_8q1s512", **_MANY
+        "--batch-spec", metavar="SPEC", help="mixed batches, such as q64_8q1s512", **MANY
     )
     parser.add_argument("--tp", metavar="N,N", help="tensor-parallel sizes (default: 1)")
     parser.add_argument(
@@ -54,35 +61,21 @@ def add_commands(commands: Commands) -> None:
 
 def sweep(arguments: Namespace) -> int:
     """Evaluate solutions on a grid of shapes, on sampled cases, or on mixed batches."""
-    from fibench.evaluation import start_fork_server
-
-    axes = dict(arguments.axis or ())
-    if len(axes) < len(arguments.axis or ()):
-        raise FibenchError("give each axis once, with all its values: rows=1,2,4")
+    axes, cases = given_grid(arguments.axis), arguments.case and list(map(_case, arguments.case))
     if arguments.batch_spec and arguments.sample is not None:
         raise FibenchError("--sample does not go with --batch-spec")
     if arguments.batch_spec and arguments.case:
         raise FibenchError("--case does not go with --batch-spec")
     if arguments.tp is not None and not arguments.batch_spec:
         raise FibenchError("--tp goes with --batch-spec")
-    # It starts its imports while this process does its own.
-    server = start_fork_server() if arguments.ray is None else None
-    from fibench import sweep as library
-    from fibench.cli.sweep_summary import print_batches, print_sweep
-    from fibench.evaluation.evaluator import Evaluator
-
     with (
         _unwinding_on_sigterm(),
-        Evaluator(
-            arguments.dataset,
-            arguments.device,
-            ray=arguments.ray,
-            allow_read=arguments.allow_read,
-            on_notice=warn,
-            server=server,
-        ) as evaluator,
+        open_evaluator(arguments, on_notice=warn) as evaluator,
         progress_bar(arguments.definition or arguments.family or "batches") as on_progress,
     ):
+        from fibench import sweep as library
+        from fibench.cli.sweep_summary import print_batches, print_sweep
+
         options: dict[str, Any] = evaluation_options(arguments) | {
             "definition": arguments.definition,
             "family": arguments.family,
@@ -96,9 +89,7 @@ def sweep(arguments: Namespace) -> int:
             tp = 1 if arguments.tp is None else arguments.tp
             found = library.sweep_batches(evaluator, arguments.batch_spec, tp=tp, **options)
         else:
-            found = library.sweep(
-                evaluator, cases=arguments.case, sample=arguments.sample, **options
-            )
+            found = library.sweep(evaluator, cases=cases, sample=arguments.sample, **options)
     batches = []
     if arguments.batch_spec:
         from fibench.analysis.export.batches import projections
@@ -130,16 +121,9 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _axis(text: str) -> tuple[str, str]:
-    name, has_values, values = text.partition("=")
-    if not has_values:
-        raise ArgumentTypeError(f"{text!r} must look like rows=1,2,4")
-    return name.strip(), values
-
-
 def _case(text: str) -> dict[str, str]:
-    pairs = [part.partition("=") for part in text.split(",")]
-    case = {name.strip(): value for name, has_value, value in pairs if has_value}
-    if len(case) < len(pairs):
-        raise ArgumentTypeError(f"{text!r} must look like rows=8,dtype=float32, each name once")
+    advice, parts = "must look like rows=8,dtype=float32, with each name once", text.split(",")
+    case = dict(assignment(part, str, advice) for part in parts)
+    if len(case) < len(parts):
+        raise FibenchError(f"{text!r} {advice}")
     return case

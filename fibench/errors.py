@@ -1,6 +1,6 @@
 """Errors whose message is meant for the user."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
@@ -22,3 +22,10 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     by_folded = {choice.casefold(): choice for choice in choices}
     close = get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
     return f"; did you mean {by_folded[close[0]]!r}?" if close else ""
+
+
+def require_one_of(word: str, choices: Collection[str], message: str) -> None:
+    """Raises `message`, and ends it with the closest choice or else with all of them."""
+    if word not in choices:
+        hint = did_you_mean(word, choices) or f"; use one of {', '.join(choices)}"
+        raise FibenchError(message + hint)

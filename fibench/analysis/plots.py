@@ -11,7 +11,7 @@ from fibench.analysis.leaderboard import rank
 from fibench.analysis.matrix import ResultMatrix
 from fibench.analysis.report import figures
 from fibench.analysis.report.figures import Plotter
-from fibench.errors import FibenchError, did_you_mean
+from fibench.errors import FibenchError, require_one_of
 
 __all__ = ["Peaks", "roofline", "speedup_share", "time_against"]
 
@@ -27,9 +27,8 @@ def time_against(
     matrix, plotter = _only_matrix(traces, time, allow_loose)
     if not plotter.axes:
         raise FibenchError(f"{matrix.group['definition']} has no axis that varies")
-    if axis is not None and axis not in plotter.axes:
-        hint = did_you_mean(axis, plotter.axes) or f"; use one of {', '.join(plotter.axes)}"
-        raise FibenchError(f"these traces have no axis {axis!r}{hint}")
+    if axis is not None:
+        require_one_of(axis, plotter.axes, f"these traces have no axis {axis!r}")
     return _drawn(plotter.time(axis or plotter.axes[0]), matrix)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fibench.analysis.current import RULE_COLUMNS
 from fibench.analysis.load.columns import Mask, has, optional
 from fibench.analysis.passes import pass_of
-from fibench.errors import FibenchError, did_you_mean
+from fibench.errors import require_one_of
 from fibench.schema import noise
 
 RANKED_TIMES = ("kernel_gpu_ms", "kernel_ms", "latency_ms", "e2e_ms")
@@ -34,9 +34,8 @@ RANKING_COLUMNS = (
 
 
 def require_ranked(time: str | None, among: Sequence[str] = RANKED_TIMES) -> None:
-    if time is not None and time not in among:
-        hint = did_you_mean(time, among) or f"; use one of {', '.join(among)}"
-        raise FibenchError(f"there is no time {time!r} to rank by{hint}")
+    if time is not None:
+        require_one_of(time, among, f"there is no time {time!r} to rank by")
 
 
 def timed(traces: pd.DataFrame, time: str | None = None) -> pd.DataFrame:

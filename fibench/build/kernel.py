@@ -55,12 +55,16 @@ class Kernel:
         returned = self._run(*inputs, *outputs, **state)
         return list(outputs) if self.takes_outputs else as_list(returned, self._output_names)
 
-    def once(self, axes: dict[str, int], device: torch.device, inputs: list[Any]) -> list[Any]:
-        """`setup()` and `run()`, with new outputs."""
-        outputs = [
+    def new_outputs(self, axes: dict[str, int], device: torch.device) -> list[torch.Tensor]:
+        """Empty tensors for `setup` and `run`, or none for a solution that returns its own."""
+        return [
             torch.empty(shape_of(spec, axes), dtype=torch_dtype(spec.dtype), device=device)
             for spec in (self._definition.outputs.values() if self.takes_outputs else ())
         ]
+
+    def once(self, axes: dict[str, int], device: torch.device, inputs: list[Any]) -> list[Any]:
+        """`setup()` and `run()`, with new outputs."""
+        outputs = self.new_outputs(axes, device)
         return self.run(inputs, outputs, self.setup(inputs, outputs))
 
 

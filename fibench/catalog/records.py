@@ -9,8 +9,9 @@ from safetensors.numpy import save
 
 from fibench.catalog.bundling import bundle, call, entry_point
 from fibench.catalog.family import Case, Constants, Family, Kernel
-from fibench.dataset.writing import file_name
-from fibench.schema import Axis, Definition, Solution, Source, Spec, Workload
+from fibench.dataset.dataset import blob_path
+from fibench.dataset.packing import single_file_solution
+from fibench.schema import Axis, Definition, Solution, Workload
 from fibench.schema.record import digest
 from fibench.schema.solution import BASELINE_AUTHOR, Language
 
@@ -70,27 +71,20 @@ def make_solutions(
     for kernel in family.kernels:
         language, hardware, dependencies = _LIBRARIES[kernel.library]
         source = _source(family, kernel, list(definition.inputs), constants, with_setup=True)
-        yield Solution(
+        yield single_file_solution(
+            source,
+            {"language": language, "target_hardware": hardware, "dependencies": dependencies},
             name=f"{kernel.library}_{definition.name}",
             definition=definition.name,
             author=BASELINE_AUTHOR if kernel is family.kernels[0] else "fibench",
             description=kernel.description,
-            spec=Spec(
-                language=language,
-                target_hardware=hardware,
-                entry_point="main.py::run",
-                dependencies=dependencies,
-                destination_passing_style=False,
-            ),
-            sources=[Source(path="main.py", content=source)],
         )
 
 
 def make_workload(definition: Definition, case: Case) -> tuple[Workload, dict[str, bytes]]:
     """The workload, and its blob, if it has one, by its path in the dataset."""
     identity = workload_id(definition, case)
-    op_type, name = file_name(definition.op_type), file_name(definition.name)
-    path = f"blob/workloads/{op_type}/{name}/{name}_{identity.hex}.safetensors"
+    path = blob_path(definition, identity)
     sizes, arrays = dict(case), {}
     inputs: dict[str, dict[str, Any]] = {}
     for key, spec in definition.inputs.items():

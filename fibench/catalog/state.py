@@ -107,7 +107,7 @@ class DatasetState:
     def _hash_workload(self, definition: str, uuid: str) -> str | None:
         """None where a trace shows all of a workload, or where its blobs were not downloaded."""
         workload = self._workloads[definition][uuid]
-        blobs = [self._root / s.path for s in workload.inputs.values() if isinstance(s, BlobInput)]
+        blobs = [self._root / path for path in sorted(workload.blob_paths)]
         with suppress(FibenchError, OSError):
             for path in blobs:
                 open_blob(path, "numpy")

@@ -54,9 +54,9 @@ def carried(solution: Solution, definition: Definition) -> Solution:
     """The same sources as a solution of another definition. Its description names the original."""
     stem = solution.name.removesuffix(f"_{solution.definition}")
     name = f"{stem[: 230 - len(definition.name)]}_{definition.name}"
-    copy = _edited(solution, name=name, definition=definition.name)
+    copy = solution.edited(name=name, definition=definition.name)
     note = f"Carried over from {original_name(solution) or solution.name} as {copy.hash[:8]}."
-    return _edited(copy, description="\n".join(filter(None, [solution.description, note])))
+    return copy.edited(description="\n".join(filter(None, [solution.description, note])))
 
 
 def original_name(solution: Solution) -> str | None:
@@ -70,9 +70,4 @@ def with_free_name(record: Named, taken: Mapping[str, str]) -> Named:
     """Adds the record's hash to its name, if `taken` has another hash under that name."""
     if taken.get(record.name, record.hash) == record.hash:
         return record
-    return _edited(record, name=f"{record.name[:230]}_{record.hash[:8]}")
-
-
-def _edited(record: Named, **fields: object) -> Named:
-    # model_copy would keep the cached hash.
-    return record.model_validate(record.to_dict() | fields)
+    return record.edited(name=f"{record.name[:230]}_{record.hash[:8]}")

@@ -12,11 +12,12 @@ import pynvml
 
 from fibench.build import toolchain
 from fibench.build.cache import cache_root
+from fibench.dataset.packing import single_file_solution
 from fibench.errors import FibenchError
 from fibench.evaluation.evaluator import evaluate
 from fibench.profiling.session import find_tool
 from fibench.sandbox.confinement import confinement_gap, landlock_version
-from fibench.schema import Definition, Evaluation, Solution, Workload
+from fibench.schema import Definition, Evaluation, Workload
 from fibench.timing.nvml import query
 
 _PROBE = "def run(x):\n    return x + x\n"
@@ -34,8 +35,7 @@ class Finding:
 def examine() -> list[Finding]:
     driver = _driver()
     has_gpu = driver.state == "ok"
-    tools = [*_compilers(), *(_profilers() if has_gpu else ())]
-    return [driver, _cache(), _confinement(), *tools, *_trial_run(has_gpu)]
+    return [driver, _cache(), _confinement(), *_tools(has_gpu), *_trial_run(has_gpu)]
 
 
 def _driver() -> Finding:
@@ -70,32 +70,24 @@ def _confinement() -> Finding:
     return Finding("confinement", "ok", f"Landlock version {landlock_version()}, and seccomp")
 
 
-def _compilers() -> Iterator[Finding]:
-    tools = {
-        "c++": (toolchain.cpp_compiler(), "C++, CUDA and Triton", "install g++, or set CXX"),
-        "nvcc": (toolchain.cuda_home(), "CUDA", "install the CUDA toolkit, or set CUDA_HOME"),
-        "ninja": (find_spec("ninja") or shutil.which("ninja"), "C++ and CUDA", "pip install ninja"),
-        "triton": (find_spec("triton"), "Triton", "pip install triton"),
-        "tvm-ffi": (find_spec("tvm_ffi"), "tvm-ffi", "pip install apache-tvm-ffi"),
+def _tools(has_gpu: bool) -> Iterator[Finding]:
+    toolkit = "install the CUDA toolkit, or set CUDA_HOME"
+    cxx, ninja = toolchain.cpp_compiler(), find_spec("ninja") or shutil.which("ninja")
+    tools: dict[str, tuple[object, str, str]] = {
+        "c++": (cxx, "C++, CUDA and Triton solutions", "install g++, or set CXX"),
+        "nvcc": (toolchain.cuda_home(), "CUDA solutions", toolkit),
+        "ninja": (ninja, "C++ and CUDA solutions", "pip install ninja"),
+        "triton": (find_spec("triton"), "Triton solutions", "pip install triton"),
+        "tvm-ffi": (find_spec("tvm_ffi"), "tvm-ffi solutions", "pip install apache-tvm-ffi"),
     }
-    for name, (found, languages, remedy) in tools.items():
+    if has_gpu:
+        tools["ncu"] = (find_tool("ncu"), "`fibench profile --ncu`", toolkit)
+        tools["sanitizer"] = (find_tool("compute-sanitizer"), "`fibench sanitize`", toolkit)
+    for name, (found, users, remedy) in tools.items():
         if found:
             yield Finding(name, "ok", str(getattr(found, "origin", found)))
         else:
-            yield Finding(name, "limited", f"missing, so {languages} solutions cannot run", remedy)
-
-
-def _profilers() -> Iterator[Finding]:
-    toolkit = "install the CUDA toolkit, or set CUDA_HOME"
-    tools = {
-        "ncu": (find_tool("ncu"), "profile --ncu", toolkit),
-        "sanitizer": (find_tool("compute-sanitizer"), "sanitize", toolkit),
-    }
-    for name, (path, command, remedy) in tools.items():
-        if path:
-            yield Finding(name, "ok", str(path))
-        else:
-            yield Finding(name, "limited", f"missing, so `fibench {command}` cannot run", remedy)
+            yield Finding(name, "limited", f"missing, so {users} cannot run", remedy)
 
 
 def _trial_run(has_gpu: bool) -> Iterator[Finding]:
@@ -131,11 +123,7 @@ def _evaluate_probe() -> Evaluation:
         {"name": "probe", "op_type": "probe", "axes": {"n": {"type": "var"}}, "reference": _PROBE}
         | {"inputs": {"x": vector}, "outputs": {"y": vector}}
     )
-    spec = {"language": "python", "target_hardware": ["CPU"], "entry_point": "main.py::run"}
-    solution = Solution.model_validate(
-        {"name": "probe", "definition": "probe", "author": "fibench", "spec": spec}
-        | {"sources": [{"path": "main.py", "content": _PROBE}]}
-    )
+    solution = single_file_solution(_PROBE, {}, name="probe", definition="probe", author="fibench")
     workload = Workload(axes={"n": 1024}, inputs={}, uuid="probe")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "definitions").mkdir()

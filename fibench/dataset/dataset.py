@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
+from uuid import UUID
 
 from fibench.dataset.folder import RecordFolder
 from fibench.dataset.index import UNNAMED, names_in_path, walk
@@ -29,6 +30,16 @@ T = TypeVar("T")
 Named = TypeVar("Named", bound=Definition | Solution)
 
 
+def is_dataset(path: Path) -> bool:
+    return any((path / folder).is_dir() for folder in FOLDERS)
+
+
+def blob_path(definition: Definition, identity: UUID) -> str:
+    """Where the tensors of a generated or captured workload go, within a dataset."""
+    op_type, name = file_name(definition.op_type), file_name(definition.name)
+    return f"blob/workloads/{op_type}/{name}/{name[:200]}_{identity.hex}.safetensors"
+
+
 class Dataset:
     """Reads and writes a dataset. A bad file or line goes to `problems`, and hides no other."""
 
@@ -48,7 +59,7 @@ class Dataset:
             siblings = (str(path) for path in self.root.parent.glob("*") if path.is_dir())
             hint = did_you_mean(str(self.root), siblings, cutoff=0.8)
             raise FibenchError(f"there is no dataset folder at {self.root}{hint}")
-        if not any((self.root / folder).is_dir() for folder in FOLDERS):
+        if not is_dataset(self.root):
             raise FibenchError(
                 f"{self.root.absolute()} is not a dataset: it has no definitions/ or traces/, "
                 "in lower case. Name one with --dataset, or make one with `fibench init DIR`"
@@ -149,6 +160,10 @@ class Dataset:
             if found:
                 break
         return list(found.values())
+
+    def unfiled_workloads(self, definition: str) -> list[Workload]:
+        """Those that only its traces have. The first one under workloads/ would hide them."""
+        return [] if any(self.filed_traces("workloads", definition)) else self.workloads(definition)
 
     def traces(self, definition: str | None = None) -> Iterator[Trace]:
         """The results, in the order of their files and lines."""

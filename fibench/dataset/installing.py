@@ -86,10 +86,8 @@ def _with_added(
 
     bundled = [parse_record(Trace, line, path).workload for line in content.splitlines()]
     uuids = {workload.uuid for workload in bundled}
-    if not any(dataset.filed_traces("workloads", new.name)):
-        # Workloads that are only in traces would be hidden by the first one to be filed.
-        implied = (w for w in dataset.workloads(new.name) if w.uuid not in uuids)
-        content += b"".join(Trace(definition=new.name, workload=w).to_json() for w in implied)
+    unfiled = (w for w in dataset.unfiled_workloads(new.name) if w.uuid not in uuids)
+    content += b"".join(Trace(definition=new.name, workload=w).to_json() for w in unfiled)
     existing = path.read_bytes() if path.exists() else b""
     added, replaced = [], []
     for line in filter(bytes.strip, existing.removeprefix(BOM_UTF8).splitlines()):

@@ -16,7 +16,7 @@ from fibench.dataset.index import walk
 from fibench.dataset.locks import locked
 from fibench.dataset.problems import Problem
 from fibench.dataset.reading import Located
-from fibench.dataset.workload_check import open_blob
+from fibench.dataset.workload_check import content_hash, open_blob
 from fibench.dataset.writing import append_atomically, file_name, replacing
 from fibench.errors import FibenchError
 from fibench.schema import BlobInput, Record, Trace, Workload
@@ -164,7 +164,7 @@ class _Merger:
         for filed in dataset.filed_solutions():
             solution = filed.record
             if renamed := source.definitions.get(solution.definition):
-                solution = _with(solution, definition=renamed.name)
+                solution = solution.edited(definition=renamed.name)
             source.solutions[solution.name] = self._take_named(
                 "solution", filed, solution, dataset.root
             )
@@ -227,10 +227,10 @@ class _Merger:
 
     def _take_named(self, kind: str, filed: Located[Named], record: Named, root: Path) -> _Rename:
         # Under another author a solution is another entry, though it builds the same.
-        content = _digest([_with(record, name="_").hash, getattr(record, "author", None)]).hex()
+        content = _digest([record.edited(name="_").hash, getattr(record, "author", None)]).hex()
         other = f"{record.name[:230]}_{content[:8]}"
         name, is_new = self._claim(kind, "", record.name, _Claim(content, str(filed.path)), other)
-        record = _with(record, name=name)
+        record = cast(Named, record.edited(name=name))
         self.outcome.count(kind, is_new)
         if is_new:
             path = filed.path.relative_to(root)
@@ -324,7 +324,7 @@ class _Merger:
                 if (target := self._take_blob(source, path)) != path:
                     inputs[name] = given.model_copy(update={"path": str(target)})
         workload = workload.model_copy(update={"inputs": inputs})
-        content = _digest(_meaning(workload)).hex()
+        content = content_hash(workload)
         other = f"{workload.uuid[:230]}_{content[:8]}"
         uuid, _ = self._claim("workload", definition, workload.uuid, _Claim(content, origin), other)
         return workload.model_copy(update={"uuid": uuid})
@@ -336,23 +336,6 @@ class _Merger:
         is_new = key not in self._lines_seen
         self._lines_seen.add(key)
         return is_new
-
-
-def _with(record: Named, **changes: str) -> Named:
-    """Validates anew, since a copy would keep the cached hash."""
-    return cast(Named, type(record).model_validate(record.to_dict() | changes))
-
-
-def _meaning(workload: Workload) -> list[Any]:
-    """An input that is not listed is random, and `./blob/x` is `blob/x`."""
-    inputs = {
-        name: [str(PurePosixPath(given.path)), given.tensor_key]
-        if isinstance(given, BlobInput)
-        else given.to_dict()
-        for name, given in workload.inputs.items()
-        if given.type != "random"
-    }
-    return [workload.axes, inputs]
 
 
 def _digest(value: Any) -> bytes:

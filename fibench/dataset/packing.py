@@ -50,10 +50,18 @@ def load_solution(
         spec["entry_point"] = f"{_entry_file(sources, path)}::run"
     spec.setdefault("language", _language(sources, str(spec["entry_point"])))
     spec.setdefault("target_hardware", ["any"])
-    return validated(fields, path)
+    return _validated(fields, path)
 
 
-def validated(fields: dict[str, Any], path: Path) -> Solution:
+def single_file_solution(source: str, spec: dict[str, Any], **fields: Any) -> Solution:
+    """A solution in `main.py` whose `run` returns its outputs. `spec` may override the rest."""
+    plain = {"language": "python", "target_hardware": ["any"], "entry_point": "main.py::run"}
+    fields["spec"] = plain | {"destination_passing_style": False} | spec
+    fields["sources"] = [{"path": "main.py", "content": source}]
+    return _validated(fields, Path(fields["name"]))
+
+
+def _validated(fields: dict[str, Any], path: Path) -> Solution:
     try:
         return Solution.model_validate(fields)
     except ValidationError as error:

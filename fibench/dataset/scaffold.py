@@ -2,10 +2,9 @@
 
 import keyword
 import re
-from pathlib import Path
 
 from fibench.dataset.browsing import signature_lines
-from fibench.dataset.packing import default_author, validated
+from fibench.dataset.packing import default_author, single_file_solution
 from fibench.schema import Definition, Solution
 
 _PYTHON = '''\
@@ -46,21 +45,8 @@ def starter_solution(
     )
     if language == "triton":
         source = source.replace("import torch\n", _TRITON_IMPORTS, 1)
-    return validated(
-        {
-            "name": name,
-            "definition": definition.name,
-            "author": author or default_author(),
-            "spec": {
-                "language": language,
-                "target_hardware": ["any"],
-                "entry_point": "main.py::run",
-                "destination_passing_style": False,
-            },
-            "sources": [{"path": "main.py", "content": source}],
-        },
-        Path(name),
-    )
+    names = {"name": name, "definition": definition.name, "author": author or default_author()}
+    return single_file_solution(source, {"language": language}, **names)
 
 
 def _identifier(name: str) -> str:

@@ -3,10 +3,11 @@
 import ast
 import hashlib
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
+import orjson
 from safetensors import SafetensorError, safe_open
 
 from fibench.dataset.reading import LFS_HEADER, LFS_POINTER
@@ -96,6 +97,20 @@ def workload_hash(workload: Workload, root: Path) -> str:
         else:
             inputs[name] = source.to_dict()
     return digest([sorted(workload.axes.items()), inputs])
+
+
+def content_hash(workload: Workload) -> str:
+    """Equal for two spellings of one workload. Unlike `workload_hash`, it reads no blob."""
+    # An input that is not listed is random, and `./blob/x` is `blob/x`.
+    inputs = {
+        name: [str(PurePosixPath(given.path)), given.tensor_key]
+        if isinstance(given, BlobInput)
+        else given.to_dict()
+        for name, given in workload.inputs.items()
+        if given.type != "random"
+    }
+    text = orjson.dumps([workload.axes, inputs], option=orjson.OPT_SORT_KEYS)
+    return hashlib.sha256(text).hexdigest()
 
 
 def open_blob(path: Path, framework: str) -> Any:

@@ -18,6 +18,7 @@ from fibench.sandbox.confinement import confinement_gap
 from fibench.sandbox.policy import PathsLike, existing_paths
 from fibench.schema import Definition, Solution, Workload
 from fibench.sweep.grid import Grid
+from fibench.sweep.results import group_by
 from fibench.sweep.saving import temporary_blobs
 from fibench.sweep.target import SweepTarget, Variant
 from fibench.sweep.values import ValuesLike
@@ -73,7 +74,5 @@ class Request:
         cases, left_out = Grid(target, self.axes).cases()
         if left_out:
             self.on_notice(f"{len(left_out)} cases are left out: {left_out[0].cause}")
-        variants: dict[Variant, list[GeneratedWorkload]] = {}
-        for case in cases:
-            variants.setdefault(case.variant, []).append(case.generate())
-        return variants
+        groups = group_by(cases, lambda case: case.variant)
+        return {variant: [case.generate() for case in own] for variant, own in groups.items()}

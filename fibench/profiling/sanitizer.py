@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from fibench.dataset.query import SolutionLike, WorkloadLike
-from fibench.errors import FibenchError, did_you_mean
+from fibench.errors import FibenchError, require_one_of
 from fibench.evaluation.messages import Job
 from fibench.profiling.findings import Finding, read_report
 from fibench.profiling.jobs import Request
@@ -57,9 +57,7 @@ def sanitize(
     """
     chosen = list(dict.fromkeys([tools] if isinstance(tools, str) else tools))
     for tool in chosen:
-        if tool not in TOOLS:
-            hint = did_you_mean(tool, TOOLS) or f"; use one of {', '.join(TOOLS)}"
-            raise FibenchError(f"there is no tool {tool!r}{hint}")
+        require_one_of(tool, TOOLS, f"there is no tool {tool!r}")
     request, checks = Request(definition, solutions, workloads, **options), []
     invalid: list[Setback] = []
     with closing(request.jobs(invalid)) as jobs:
@@ -105,6 +103,5 @@ def _with_line_numbers(solution: Solution) -> Solution:
     """Triton keeps them anyway."""
     if solution.spec.language != "cuda":
         return solution
-    record = solution.to_dict()
-    record["spec"]["compile_flags"] = [*solution.spec.compile_flags, "-lineinfo"]
-    return Solution.model_validate(record)
+    flags = [*solution.spec.compile_flags, "-lineinfo"]
+    return solution.edited(spec=solution.spec.edited(compile_flags=flags))

@@ -13,14 +13,13 @@ from fibench.build.kernel import Kernel
 from fibench.errors import FibenchError
 from fibench.evaluation.source import execute
 from fibench.inputs.draw import Inputs, Trial
-from fibench.inputs.tensors import copyable, torch_dtype
+from fibench.inputs.tensors import copyable
 from fibench.profiling.activity import Tracer
 from fibench.profiling.messages import MARKER, Launches, Load, Run, Start, Started
 from fibench.profiling.nsight import RANGE
 from fibench.sandbox.channel import Channel, Done, Failed, Message
 from fibench.sandbox.policy import SANDBOX_ADVICE
 from fibench.schema import Definition, Environment
-from fibench.schema.definition import shape_of
 from fibench.timing.device import Gpu, hardware_name, library_versions, visible_gpu
 
 _MESSAGE_LENGTH = 2000
@@ -131,12 +130,8 @@ class Target:
     def _warm(self, request: Run) -> Call:
         """Calls the solution once, so that compiling and tuning are over."""
         definition, device, workload = self._definition, self._device, request.workload
-        axes = definition.axis_values(workload)
         inputs = Inputs(definition, workload, request.root, 0, device, self._generate)
-        outputs = [
-            torch.empty(shape_of(spec, axes), dtype=torch_dtype(spec.dtype), device=device)
-            for spec in (definition.outputs.values() if self._kernel.takes_outputs else ())
-        ]
+        outputs = self._kernel.new_outputs(definition.axis_values(workload), device)
         drawn = inputs.draw(Trial("profile", as_stored=True))
         call = Call(self._kernel, definition, drawn, outputs)
         call.run()

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fibench.dataset import Dataset
-from fibench.dataset.dataset import FOLDERS
+from fibench.dataset.dataset import is_dataset
 from fibench.errors import FibenchError
 from fibench.runtime.adapters.adapter import explainers
 from fibench.runtime.adapters.patching import follow_sessions
@@ -67,7 +67,7 @@ def enable_tracing(
         raise FibenchError(f"flush_seconds must be above 0 and at most a day, not {flush_seconds}")
     root = _root(dataset_path)
     try:
-        if not any((root / folder).is_dir() for folder in FOLDERS):
+        if not is_dataset(root):
             (root / "definitions").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise FibenchError(f"cannot make a dataset at {root}: {error.strerror}") from None

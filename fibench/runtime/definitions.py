@@ -8,10 +8,11 @@ from fibench.catalog import FAMILIES, with_family_rules
 from fibench.catalog.records import make_solutions
 from fibench.catalog.variants import VARIANT_DTYPES, make_variant, with_dtype, with_free_name
 from fibench.dataset import Dataset
+from fibench.dataset.packing import single_file_solution
 from fibench.errors import FibenchError
 from fibench.runtime.host import warn_once
 from fibench.runtime.signature import Arguments, Call, Mismatch
-from fibench.schema import Definition, Solution, Source, Spec
+from fibench.schema import Definition, Solution
 from fibench.schema.solution import BASELINE_AUTHOR
 
 # A host may call `linear` with a matrix that grows, and each size would be a definition.
@@ -144,17 +145,11 @@ def _literals(source: str) -> set[object]:
 
 
 def _as_solution(baseline: Baseline, definition: Definition, constants: dict[str, Any]) -> Solution:
-    return Solution(
+    return single_file_solution(
+        baseline.source.format_map(constants),
+        {"target_hardware": ["NVIDIA GPU"], "dependencies": [baseline.library]},
         name=f"{baseline.library}_{definition.name}",
         definition=definition.name,
         author="fibench",
         description="The library call that an adapter replaces, which a solution has to beat.",
-        spec=Spec(
-            language="python",
-            target_hardware=["NVIDIA GPU"],
-            entry_point="main.py::run",
-            dependencies=[baseline.library],
-            destination_passing_style=False,
-        ),
-        sources=[Source(path="main.py", content=baseline.source.format_map(constants))],
     )

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import orjson
 from pydantic import (
@@ -31,6 +31,10 @@ class Record(BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_unset=True)
+
+    def edited(self, **fields: Any) -> Self:
+        """A copy with other values. Unlike `model_copy`, it validates, and keeps no cached hash."""
+        return self.model_validate(self.to_dict() | fields)
 
     def to_json(self, *, indent: bool = False) -> bytes:
         options = orjson.OPT_APPEND_NEWLINE | (orjson.OPT_INDENT_2 if indent else 0)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fibench.dataset import Dataset
 from fibench.dataset.writing import write_file, write_new
-from fibench.schema import BlobInput, Workload
+from fibench.schema import Workload
 from fibench.schema.workload import SWEEP_SUFFIX
 from fibench.sweep.target import Variant
 
@@ -18,9 +18,7 @@ class Saver:
         self._dataset, self._variant = dataset, variant
         name = variant.definition.name
         self._workloads = {workload.uuid for workload in dataset.workloads(name)}
-        # Workloads that are only in traces would be hidden by the first one under workloads/.
-        has_file = any(dataset.filed_traces("workloads", name))
-        self._only_in_traces = bool(self._workloads) and not has_file
+        self._only_in_traces = bool(dataset.unfiled_workloads(name))
         self._is_defined = any(f.record.name == name for f in dataset.filed_definitions(name))
         self._solutions = {solution.name for solution in dataset.solutions(name)}
         self.needed_blobs: set[Path] = set()
@@ -28,8 +26,7 @@ class Saver:
     def save(self, label: str, workload: Workload) -> None:
         dataset, definition = self._dataset, self._variant.definition
         solution = self._variant.solutions[label]
-        blobs = (source for source in workload.inputs.values() if isinstance(source, BlobInput))
-        self.needed_blobs.update(Path(blob.path) for blob in blobs)
+        self.needed_blobs.update(map(Path, workload.blob_paths))
         if not self._is_defined:
             write_new(dataset.definition_path(definition), definition.to_json(indent=True))
             self._is_defined = True

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, TypeAlias
 
 from fibench.catalog.variants import VARIANT_DTYPES
-from fibench.errors import FibenchError, did_you_mean
+from fibench.errors import FibenchError, require_one_of
 from fibench.schema.batch_spec import MAX_VALUE, whole_number
 
 if TYPE_CHECKING:
@@ -52,9 +52,7 @@ def parse_dtypes(given: DtypesLike) -> list[str]:
         given = str(given).split(",") if given else ()
     names = list(dict.fromkeys(str(item).strip().lower().removeprefix("torch.") for item in given))
     for name in names:
-        if name not in VARIANT_DTYPES:
-            hint = did_you_mean(name, VARIANT_DTYPES) or f"; use {', '.join(VARIANT_DTYPES)}"
-            raise FibenchError(f"the dtype {name!r} cannot be swept{hint}")
+        require_one_of(name, VARIANT_DTYPES, f"the dtype {name!r} cannot be swept")
     return names
 
 

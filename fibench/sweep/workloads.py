@@ -13,7 +13,7 @@ from fibench.catalog.families import matching_family, with_family_rules
 from fibench.catalog.family import Case
 from fibench.catalog.records import make_workload, workload_id
 from fibench.catalog.traffic import skewed_lengths
-from fibench.dataset.workload_check import broken_constraints, is_checkable, workload_faults
+from fibench.dataset.workload_check import all_faults, is_checkable
 from fibench.errors import FibenchError
 from fibench.schema import DTYPES, BlobInput, Definition, Record, Workload
 from fibench.schema.batch_spec import MAX_SEQUENCES, MAX_VALUE
@@ -140,8 +140,7 @@ class FreeAxes:
         workload = self._known.get(frozenset(axes.items())) or Workload.model_validate(
             fields | {"uuid": str(workload_id(definition, fields)), SWEEP_KEY: {}}
         )
-        case = (definition, workload, self._root)
-        if faults := workload_faults(*case) or broken_constraints(*case):
+        if faults := all_faults(definition, workload, self._root):
             raise FibenchError(faults[0])
         return SweepCase(self._variant, point, tuple(sizes.values()), axes, lambda: (workload, {}))
 
@@ -161,7 +160,7 @@ def is_attention(definition: Definition) -> bool:
 
 def labelled(definition: Definition, case: Case, label: Mapping[str, Any]) -> GeneratedWorkload:
     workload, blobs = make_workload(definition, case | {SWEEP_KEY: label})
-    return Workload.model_validate(workload.to_dict() | {SWEEP_KEY: label}), blobs
+    return workload.edited(**{SWEEP_KEY: label}), blobs
 
 
 def check_table_size(entries: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from fibench.analysis.load.columns import AXES, FIELDS, Keys
-from fibench.errors import FibenchError, did_you_mean
+from fibench.errors import require_one_of
 from fibench.schema import Status
 from fibench.schema.workload import SWEEP_KEY
 
@@ -76,7 +76,5 @@ def _is_plain(name: str) -> bool:
 
 
 def _status(name: str) -> str:
-    if name.upper() not in Status.__members__:
-        hint = did_you_mean(name, Status.__members__) or f"; use one of {', '.join(Status)}"
-        raise FibenchError(f"there is no status {name!r}{hint}")
+    require_one_of(name.upper(), Status.__members__, f"there is no status {name!r}")
     return name.upper()

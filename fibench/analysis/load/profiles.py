@@ -8,10 +8,11 @@ import pandas as pd
 
 from fibench.analysis.load.columns import Row, moments
 from fibench.analysis.load.filters import Filters, Names
-from fibench.analysis.load.sources import Location, TraceSource, is_dataset, jsonl_files, warn_of
+from fibench.analysis.load.sources import Location, TraceSource, jsonl_files, warn_of
 from fibench.catalog.state import DatasetState
 from fibench.dataset import Dataset, Problem
 from fibench.dataset.current import Version, last_versions, moment_of
+from fibench.dataset.dataset import is_dataset
 from fibench.dataset.reading import read_lines
 from fibench.errors import FibenchError
 from fibench.schema.profile import FOLDER, Counters, Launch, Profile

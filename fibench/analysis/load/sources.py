@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fibench.catalog.state import DatasetState
 from fibench.dataset import Dataset, Problem
-from fibench.dataset.dataset import FOLDERS
+from fibench.dataset.dataset import is_dataset
 from fibench.dataset.problems import summarize
 from fibench.errors import FibenchError
 from fibench.schema import Definition, Solution
@@ -54,10 +54,6 @@ class TraceSource:
 
     def report(self, problem: Problem) -> None:
         (self.dataset.report if self.dataset else self.problems.append)(problem)
-
-
-def is_dataset(path: Path) -> bool:
-    return any((path / folder).is_dir() for folder in FOLDERS)
 
 
 def jsonl_files(folder: Path) -> list[Path]:

@@ -14,19 +14,15 @@ import numpy as np
 from fibench.analysis.gpu_specs import Peaks
 from fibench.analysis.load.columns import Floats
 from fibench.analysis.prediction.training import Sample, Shape
-from fibench.errors import FibenchError
+from fibench.errors import needing_extra
 from fibench.schema.noise import REPLAYED_FLOOR
 
-try:
+with needing_extra("predict"):
     from scipy.optimize import nnls
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.gaussian_process import GaussianProcessRegressor
     from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
     from threadpoolctl import ThreadpoolController
-except ImportError as error:
-    raise FibenchError(
-        f"predicting needs scikit-learn: pip install 'fibench[predict]' ({error})"
-    ) from None
 
 MAX_PROCESS_SAMPLES = 250
 """A process costs the cube of its samples."""

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from fibench.analysis.prediction.work import PAGES_READ, POOL, Axes
 from fibench.dataset.reading import explain, read_bytes
 from fibench.dataset.workload_check import broken_constraints
-from fibench.errors import FibenchError, did_you_mean
+from fibench.errors import FibenchError, require_one_of
 from fibench.schema import Definition, Workload
 
 Kernels = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
@@ -67,9 +67,8 @@ def complete_axes(
         if definition and name in definition.axes:
             if (constant := definition.axes[name].value) not in (None, size):
                 raise FibenchError(f"the axis {name} is constant, at {constant}")
-        elif name not in needed:
-            hint = did_you_mean(name, needed) or f"; use {', '.join(needed)}"
-            raise FibenchError(f"there is no axis {name!r}{hint}")
+        else:
+            require_one_of(name, needed, f"there is no axis {name!r}")
     known = {name: int(size) for name, size in given.items() if name in needed}
     alike = [axes for axes in measured if axes.keys() >= {*needed}]
     for name, other, distance in (

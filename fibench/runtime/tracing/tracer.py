@@ -17,8 +17,9 @@ from safetensors.torch import save
 
 from fibench.dataset import Dataset
 from fibench.dataset.calls import add_calls
-from fibench.dataset.workload_check import broken_constraints
-from fibench.dataset.writing import file_name, write_file, write_new
+from fibench.dataset.dataset import blob_path
+from fibench.dataset.workload_check import broken_constraints, content_hash
+from fibench.dataset.writing import write_file, write_new
 from fibench.inputs.tensors import copyable
 from fibench.runtime.config import TracingConfig, TracingConfigRegistry
 from fibench.runtime.definitions import BoundCall, Entry
@@ -152,27 +153,24 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 def _file(dataset: Dataset, entry: Entry, config: TracingConfig, samples: list[Sample]) -> None:
     """Writes the definition, its solutions, the workloads and, last of all, their counts."""
     definition, name = entry.definition, entry.definition.name
-    records = {dataset.solution_path(definition, one): one for one in entry.solutions}
     taken = {solution.name for solution in dataset.solutions(name)}
     if not entry.is_filed:
         write_new(dataset.definition_path(definition), definition.to_json(indent=True))
-    for path, solution in records.items():
+    for solution in entry.solutions:
         if solution.name not in taken:
-            write_new(path, solution.to_json(indent=True))
+            write_new(dataset.solution_path(definition, solution), solution.to_json(indent=True))
 
-    filed = dataset.workloads(name)
-    # Workloads that are only in traces would be hidden by the first one to be filed.
-    new = [] if any(dataset.filed_traces("workloads", name)) else list(filed)
+    filed, new = dataset.workloads(name), dataset.unfiled_workloads(name)
     known = {workload.uuid: workload.uuid for workload in filed}
-    known |= {digest(_content(w)): w.uuid for w in filed}
+    known |= {content_hash(w): w.uuid for w in filed}
     saved, counts = _saved_inputs(entry.with_rules, config), Counter[str]()
     for sample in samples:
-        workload, blob_path = _workload(definition, sample, saved)
-        if not (found := known.get(workload.uuid) or known.get(digest(_content(workload)))):
+        workload, path = _workload(definition, sample, saved)
+        if not (found := known.get(workload.uuid) or known.get(content_hash(workload))):
             if sample.blob:
-                write_file(dataset.root / blob_path, sample.blob)
+                write_file(dataset.root / path, sample.blob)
             if broken := broken_constraints(definition, workload, dataset.root):
-                (dataset.root / blob_path).unlink(missing_ok=True)
+                (dataset.root / path).unlink(missing_ok=True)
                 warn_once(f"a call of {name} is not recorded: it {broken[0]}")
                 continue
             new.append(workload)
@@ -184,20 +182,12 @@ def _file(dataset: Dataset, entry: Entry, config: TracingConfig, samples: list[S
         add_calls(dataset, definition, counts)
 
 
-def _content(workload: Workload) -> list[Any]:
-    inputs = sorted(
-        (name, s.to_dict()) for name, s in workload.inputs.items() if s.type != "random"
-    )
-    return [sorted(workload.axes.items()), inputs]
-
-
 def _workload(definition: Definition, sample: Sample, saved: list[str]) -> tuple[Workload, str]:
     """A workload and its blob's path. Its uuid is a digest, so that processes and runs agree."""
     scalars = {name: source.to_dict() for name, source in scalar_inputs(sample.call).items()}
     content = [definition.name, sample.call.axes, scalars, sha256(sample.blob).hexdigest()]
     identity = uuid.UUID(digest(content), version=4)
-    op_type, name = file_name(definition.op_type), file_name(definition.name)
-    path = f"blob/workloads/{op_type}/{name}/{name[:200]}_{identity.hex}.safetensors"
+    path = blob_path(definition, identity)
     inputs = {
         key: {"type": "safetensors", "path": f"./{path}", "tensor_key": key}
         if key in saved

@@ -204,7 +204,7 @@ def remeasure(
 def _compare(
     names: tuple[str, str], first: pd.DataFrame, second: pd.DataFrame, time: str | None
 ) -> Comparison:
-    """Several results for one workload are repeats, and all of them count."""
+    """Compares two sets of results. Several on one workload are repeats, and all count."""
     definition = _shared("definition", "definitions", first, second)
     hardware = _shared("hardware", "hardware", first, second)
     first, second = (

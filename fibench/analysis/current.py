@@ -39,7 +39,7 @@ class Tally(NamedTuple):
     counted: pd.DataFrame
     left_out: Counter[Cause]
     remarks: list[str]
-    """On each solution that passed, and whose passes a failure outweighs."""
+    """A sentence for each solution whose passes are cancelled by a failure."""
 
     @property
     def notes(self) -> list[str]:

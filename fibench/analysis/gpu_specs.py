@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 class Peaks(NamedTuple):
     tflops: float
-    """Of dense 16-bit tensor arithmetic, which is half the figure quoted with sparsity."""
+    """The rate of dense 16-bit tensor arithmetic: half the figure quoted with sparsity."""
     terabytes_per_s: float
 
 

@@ -92,7 +92,7 @@ def mean_of_present(values: Floats, weights: Floats | int = 1) -> Floats:
 
 
 def matrices(results: pd.DataFrame, weights: Floats) -> Iterator[ResultMatrix]:
-    """From `timed` results. A failure has no clock, so it goes where its solution's passes do."""
+    """Groups `timed` results. A failure has no clock, so it goes with its solution's passes."""
     # Frames that a user has concatenated no longer have categories.
     keys = (*GROUP_KEYS, "solution", "author", "uuid")
     names = {name: results[name].astype("category").cat for name in keys}

@@ -21,7 +21,7 @@ def fails_only_backward(traces: pd.DataFrame) -> Mask:
 
 
 def has_backward(traces: pd.DataFrame) -> Mask:
-    """Only its settings show that a run whose forward pass failed was to have a backward pass."""
+    """Which traces are of a run with `--backward`, even if its forward pass failed."""
     was_asked = map_settings(traces, lambda settings: settings.get("backward"))
     return was_asked | fails_only_backward(traces) | has(traces, "backward_latency_ms")
 

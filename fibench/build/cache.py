@@ -41,7 +41,7 @@ def cache_root() -> Path:
 
 
 def cache_folder(solution: Solution, environment: Environment) -> Path:
-    """Keyed by content, toolchain and hardware."""
+    """A solution's folder of builds, which is keyed by content, toolchain and hardware."""
     home = cuda_home()
     compilers = [path for path in (cpp_compiler(), home and home / "bin/nvcc") if path]
     toolchain = [(os.path.realpath(path), os.stat(path).st_mtime_ns) for path in compilers]
@@ -71,7 +71,7 @@ class CacheLease:
         self._lock.close()
 
     def record_size(self) -> None:
-        """For when the worker has ended. Builds that have grown may push others out."""
+        """Call it once the worker has ended. Builds that have grown may evict others."""
         with suppress(OSError):
             before, size = _recorded_size(self._cache), folder_bytes(self._cache)
             if size > MAX_SOLUTION_BYTES:
@@ -106,7 +106,7 @@ def prune(root: Path, *, at_once: bool = False) -> None:
 
 
 def remove_old_scratch() -> None:
-    """A supervisor removes its scratch folder, unless the machine went down."""
+    """Removes the scratch folders that supervisors left behind when the machine went down."""
     for folder in cache_root().glob("slots/*"):
         with suppress(OSError):
             if time.time() - folder.stat().st_mtime > _KEPT_S:
@@ -138,7 +138,7 @@ def _recorded_size(folder: Path) -> int:
 
 
 def _evict(folder: Path) -> None:
-    """Leaves builds that are in use."""
+    """Removes a solution's builds, unless they are in use."""
     with suppress(OSError, RecursionError), (folder / "lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         shutil.rmtree(folder)

@@ -75,7 +75,7 @@ def _importer() -> str | None:
 
 
 def _find(name: str) -> ModuleSpec | None:
-    """As before its import, during which a package may add to its own `__path__`."""
+    """A module's spec as it was before its import, which may add to a package's `__path__`."""
     return next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
 
 
@@ -103,7 +103,7 @@ def _digest_of(place: Path) -> str:
 
 @lru_cache(maxsize=256)
 def _digest_of_records(name: str, records: tuple[tuple[Path, Stamp], ...]) -> str | None:
-    """From the hashes that the installer listed. None if no distribution installed `name`."""
+    """A digest of the hashes that the installer listed, or None if `name` was not installed."""
     lines: list[bytes] = []
     for path, _ in records:
         with suppress(OSError):
@@ -114,14 +114,14 @@ def _digest_of_records(name: str, records: tuple[tuple[Path, Stamp], ...]) -> st
 
 
 def _is_portable(line: bytes) -> bool:
-    """Scripts, bytecode and the installer's notes differ between installs of one wheel."""
+    """Whether a line of a RECORD is the same in every install of a wheel, unlike bytecode's."""
     folder = line.partition(b"/")[0]
     is_own = folder != b".." and not folder.endswith(b".dist-info")
     return bool(line) and is_own and b"__pycache__/" not in line
 
 
 def _files(place: Path, visited: set[Path], *, has_records: bool = False) -> Iterator[Path]:
-    """Without the records of a dataset that lies in the package, which every evaluation changes."""
+    """A package's files, without the records of a dataset in it, which evaluations change."""
     if place.is_file():
         if not (has_records and place.suffix in _RECORD_SUFFIXES):
             yield place

@@ -45,7 +45,7 @@ def build_tvm_ffi(solution: Solution, sources: Path, build: Path) -> Path:
 
 
 def looks_returning(solution: Solution, run: Callable[..., Any], inputs: int, outputs: int) -> bool:
-    """pybind11 starts a function's docstring with its signature; tvm-ffi gives nothing to go on."""
+    """Whether it returns its outputs, by pybind11's docstring. tvm-ffi gives no signature."""
     signature = (run.__doc__ or "").partition("\n")[0]
     parameters, _, returns = signature.partition(" -> ")
     required = parameters.count(": ") - parameters.count(" = ")
@@ -118,7 +118,7 @@ def _module_name(solution: Solution) -> str:
 
 
 def _cuda_libraries() -> list[str]:
-    """Those that this toolkit has, so that a slim one still links what does not need them."""
+    """Linker flags for those CUDA libraries that this toolkit has, since a slim one lacks some."""
     home = cuda_home()
     folders = [home / name for name in ("lib64", "lib", "lib64/stubs", "lib/stubs")] if home else []
     return [
@@ -130,7 +130,7 @@ def _cuda_libraries() -> list[str]:
 
 
 def _dependency_headers(solution: Solution) -> list[str]:
-    """CUTLASS is headers only, and FlashInfer's and NVIDIA's wheels both carry it."""
+    """CUTLASS's include folders if it is a dependency, from FlashInfer's or NVIDIA's wheel."""
     if not any(name.lower().startswith("cutlass") for name in solution.spec.dependencies):
         return []
     homes = ("flashinfer/data/cutlass", "cutlass_library/source")

@@ -105,7 +105,7 @@ class DatasetState:
         return self._strictness[key]
 
     def _hash_workload(self, definition: str, uuid: str) -> str | None:
-        """None where a trace shows all of a workload, or where its blobs were not downloaded."""
+        """A filed workload's hash. None if it has no blobs, or if they were not downloaded."""
         workload = self._workloads[definition][uuid]
         blobs = [self._root / path for path in sorted(workload.blob_paths)]
         with suppress(FibenchError, OSError):
@@ -117,7 +117,7 @@ class DatasetState:
 
 
 def _content(workload: Workload) -> object:
-    """As text, in which NaN equals itself."""
+    """A workload's axes and inputs, to compare. Scalars are text, in which NaN equals itself."""
     inputs = {
         name: (PurePosixPath(source.path), source.tensor_key)
         if isinstance(source, BlobInput)

@@ -47,7 +47,7 @@ def replace_counts(path: Path, counts: Iterable[CallCount], mentioning: str = ""
 
 
 def _counts(path: Path, mentioning: str) -> dict[int | None, CallCount]:
-    """By line number, from the least count to the greatest."""
+    """The file's counts by line number, ordered from the least to the greatest."""
     found = [
         i for i in read_lines(CallCount, path, mentioning=mentioning) if isinstance(i, Located)
     ]

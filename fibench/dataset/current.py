@@ -154,13 +154,13 @@ def decide(results: Sequence[Result], *, allow_loose: bool = False) -> dict[int,
         if result.breaks_rule:
             offences[result.solution] = index
 
-    def gravity(index: int) -> tuple[bool, bool, int]:
+    def severity(index: int) -> tuple[bool, bool, int]:
         return results[index].breaks_rule, not results[index].fails_only_backward, index
 
     counted: dict[int, int | None] = {}
     for (pair, kind), index in newest.items():
         own = [i for i in failures[pair] if results[i].kind == kind]
-        shown = max(own, key=gravity, default=index)
+        shown = max(own, key=severity, default=index)
         # A wrong forward pass is wrong in a run of any kind.
         forward = [i for i in failures[pair] if not results[i].fails_only_backward]
         cause = offences.get(results[shown].solution, max(forward, default=None))
@@ -211,7 +211,7 @@ class Tally:
     counted: list[Counted]
     """Oldest first. A solution has one on a workload with a backward pass, and one without."""
     left_out: list[tuple[Trace, Cause]]
-    """Not those that a newer result has replaced."""
+    """The traces that rules 1 to 3 exclude, but not those that a newer result has replaced."""
 
 
 def tally(traces: Iterable[Trace], state: State, *, allow_loose: bool = False) -> Tally:
@@ -246,7 +246,7 @@ def tally(traces: Iterable[Trace], state: State, *, allow_loose: bool = False) -
 
 
 def oldest_first(traces: Iterable[Trace]) -> list[tuple[Trace, Evaluation]]:
-    """Traces keep their order at equal times."""
+    """Each trace with its evaluation, sorted by time. Traces keep their order at equal times."""
     found = ((trace, trace.evaluation) for trace in traces if trace.evaluation)
     return sorted(found, key=lambda pair: moment_of(pair[1].timestamp))
 
@@ -264,7 +264,7 @@ def imports_of(digests: object) -> Imports | None:
 
 
 def is_backward(evaluation: Evaluation) -> bool:
-    """Only its settings show that a run whose forward pass failed was to have a backward pass."""
+    """Whether it is of a run with `--backward`, even if its forward pass failed."""
     origin, times = evaluation.provenance, evaluation.performance
     was_asked = origin and origin.settings.get("backward")
     return bool(was_asked or evaluation.forward or (times and times.backward))
@@ -280,7 +280,7 @@ def moment_of(timestamp: str) -> float:
 
 
 def _has_current_workload(traces: Sequence[Trace], state: State) -> list[bool]:
-    """A workload that is not filed may have been edited too. Then its last content counts."""
+    """Whether each trace's workload is current. Of an unfiled one, the last content counts."""
     last: dict[tuple[str, str], str] = {}
     flags = []
     for trace in reversed(traces):

@@ -86,7 +86,7 @@ class Dataset:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Holds off other processes that look before they write, and sees all that they wrote."""
+        """Locks the dataset for a check followed by a write. Lookups then see every new file."""
         with locked(self.root):
             self.refresh()
             yield
@@ -255,7 +255,7 @@ class Dataset:
     def _of_definition(
         self, name: str | None, records: Iterable[Located[Any]]
     ) -> Iterator[Located[Any]]:
-        """Also reports a solution or workload that seems meant for `name`, but misspells it."""
+        """The records of this definition. One that seems to misspell its name is reported."""
         for filed in records:
             if name is None or (named := filed.record.definition) == name:
                 yield filed

@@ -44,7 +44,7 @@ _lock = threading.RLock()
 class _Entry(NamedTuple):
     stamp: Stamp
     spans: dict[str, list[Span]]
-    """By name, in lower case."""
+    """The file's lines that mention each name, which is in lower case."""
 
 
 class FolderIndex:
@@ -122,7 +122,7 @@ def stamp(path: Path | str) -> Stamp:
 
 
 def names_in_path(path: Path) -> tuple[str, str]:
-    """Those of the file and of its folder, in lower case."""
+    """The names of the file and of its folder, in lower case."""
     return unquote(DATA_FILE.sub("", path.name)).casefold(), unquote(path.parent.name).casefold()
 
 

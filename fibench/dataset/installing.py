@@ -52,7 +52,7 @@ def install(
 
 
 def _placed(dataset: Dataset, files: Mapping[str, bytes]) -> Iterator[tuple[Path, bytes]]:
-    """A record goes where its name is already filed, so that neither hides the other."""
+    """Each file's path and content. A record goes to the file that already has its name."""
     definitions = {filed.record.name: filed for filed in dataset.filed_definitions()}
     solutions = {filed.record.name: filed for filed in dataset.filed_solutions()}
     for name, content in files.items():

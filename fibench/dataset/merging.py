@@ -201,7 +201,7 @@ class _Merger:
         self.outcome.is_written = True
 
     def _workloads_from_traces(self) -> dict[Path, list[bytes]]:
-        """Workloads known only from traces would be hidden by another source's workloads file."""
+        """Lines for the workloads that only traces have, which a workloads file would hide."""
         lines = defaultdict(list)
         for (definition, _), workload in self._only_in_traces.items():
             trace = Trace(definition=definition, workload=workload)
@@ -330,7 +330,7 @@ class _Merger:
         return workload.model_copy(update={"uuid": uuid})
 
     def _is_new(self, trace: Trace) -> bool:
-        """Key order, spacing, and a null or a default that is left out make no difference."""
+        """Notes a trace, and says if it is new. Key order, spacing and defaults do not matter."""
         rest = trace.model_dump(mode="json", exclude={"workload"}, exclude_defaults=True)
         key = _digest([rest, trace.workload.uuid, trace.workload.model_extra])
         is_new = key not in self._lines_seen

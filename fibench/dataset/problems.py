@@ -42,7 +42,7 @@ class BadRecord(FibenchError):
 
 
 def cause_of(message: str) -> str:
-    """The same for messages that differ only in their details."""
+    """A message without its numbers and paths, by which messages of one cause are grouped."""
     return _DETAIL.sub(r"\1", message)
 
 

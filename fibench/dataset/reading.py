@@ -62,7 +62,7 @@ def read_record(kind: type[R], path: Path) -> R:
 
 
 def parse_record(kind: type[R], data: bytes, path: Path, line: int | None = None) -> R:
-    """`line` is given for a line of a JSONL file, and worked out for a JSON file."""
+    """Raises a BadRecord that names the line. Give `line` only for a line of a JSONL file."""
     try:
         # Unlike orjson, this parser takes the bare NaN and Infinity that the format allows.
         return kind.model_validate(from_json(data))

@@ -58,7 +58,7 @@ def workload_faults(definition: Definition, workload: Workload, root: Path) -> l
 
 
 def broken_constraints(definition: Definition, workload: Workload, root: Path) -> list[str]:
-    """Takes a workload that has no other fault. Skips constraints that need random values."""
+    """The constraints that an otherwise valid workload breaks, but for those on random values."""
     broken = []
     for constraint in definition.constraints:
         tree = ast.parse(constraint, mode="eval")

@@ -16,7 +16,7 @@ _BUDGET_S = 1.0
 
 
 class Tracer:
-    """One per process."""
+    """Records the launches of a call. A process can have only one."""
 
     def __init__(self) -> None:
         try:

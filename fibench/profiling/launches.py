@@ -38,7 +38,7 @@ class Marks:
     """When each marker was on. The GPU is idle at both ends."""
 
     def bound(self) -> dict[int, list[Row]]:
-        """By marker, in the order of launching. Another thread's launch takes the open marker."""
+        """Each marker's launches, in order. Another thread's go to the marker that was open."""
         found = defaultdict(list)
         for correlation, start_ns, row in sorted(self.launches, key=lambda launch: launch[:2]):
             middle = start_ns + row["duration_ns"] // 2
@@ -73,7 +73,7 @@ def typical(calls: Sequence[Sequence[Row]]) -> list[Row]:
 
 
 def family_of(name: str) -> str:
-    """By the function's own name if that tells, since its arguments' types name other things."""
+    """The kind of kernel. Its own name is tried first, as its arguments' types can mislead."""
     short = short_name(name)
     texts = [name] if "elementwise" in short else [short, name]
     matches = (
@@ -86,6 +86,6 @@ def family_of(name: str) -> str:
 
 
 def short_name(name: str) -> str:
-    """Without its return type, template arguments and parameters."""
+    """A kernel's name without its return type, template arguments and parameters."""
     plain = name.replace("(anonymous namespace)::", "").removeprefix("void ")
     return re.split(r"[<(]", plain, maxsplit=1)[0] or name

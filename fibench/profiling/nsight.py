@@ -71,7 +71,7 @@ def read_table(report: str, log: str = "") -> dict[int | None, list[Row]]:
 
 
 def with_counters(launches: Sequence[Launch], counted: Sequence[Row]) -> list[Launch]:
-    """Both are of one workload. A kernel that the two runs launched differently gets none."""
+    """Adds the counters to one workload's launches, if both runs launched the kernel alike."""
     by_identity = dict(zip(identities(counted), counted, strict=True))
     return [
         launch.model_copy(update={"counters": by_identity[identity]["counters"]})

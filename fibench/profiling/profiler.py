@@ -63,7 +63,7 @@ def _profile(
     counter: Sequence[str] | None,
     setbacks: list[Setback],
 ) -> list[Profile]:
-    """The two tools cannot share a process. Both start now, so their imports overlap."""
+    """Profiles one solution. Each tool needs its own process, and both start at once."""
     found: dict[int, Profile] = {}
     with ExitStack() as stack:
         tracing = stack.enter_context(request.session(job, solution))

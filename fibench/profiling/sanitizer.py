@@ -23,7 +23,7 @@ _MEMCHECK_OPTIONS = ("--padding", "4096", "--report-api-errors", "no")
 
 @dataclass(frozen=True)
 class Check:
-    """One tool's word on one solution."""
+    """What one tool found in one solution."""
 
     definition: str
     solution: str
@@ -100,7 +100,7 @@ def _check(
 
 
 def _with_line_numbers(solution: Solution) -> Solution:
-    """Triton keeps them anyway."""
+    """Compiles a CUDA solution with line numbers, which Triton keeps anyway."""
     if solution.spec.language != "cuda":
         return solution
     flags = [*solution.spec.compile_flags, "-lineinfo"]

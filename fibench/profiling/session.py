@@ -51,7 +51,7 @@ def require_tool(name: str) -> str:
 
 
 class Session:
-    """It starts at once, and touches the GPU only in `running`. It dies with its owner."""
+    """A profiled process. It starts at once, uses the GPU in `running`, and dies with its owner."""
 
     def __init__(
         self,

@@ -80,7 +80,7 @@ def disable_apply() -> None:
 
 
 def disable_tracing() -> None:
-    """Also writes what was recorded."""
+    """Stops tracing, and writes what was recorded."""
     if tracer := Tracer.current():
         tracer.stop()
 

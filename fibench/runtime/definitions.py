@@ -41,10 +41,10 @@ class Entry(NamedTuple):
 
     definition: Definition
     with_rules: Definition
-    """With its family's roles, as the evaluator sees it."""
+    """The definition with its family's rules added, as the evaluator sees it."""
     is_filed: bool
     solutions: tuple[Solution, ...] = ()
-    """Those to file with the definition's first workloads."""
+    """The solutions that tracing files with the definition's first workloads."""
     baselines: tuple[str, ...] = ()
     """Solutions or authors whose times may stand for the original function's, best first."""
 
@@ -74,7 +74,7 @@ class DefinitionIndex:
         return {solution.name: solution.hash for solution in self.dataset.solutions()}
 
     def find(self, target: str | DefinitionQuery) -> Entry:
-        """Raises Mismatch if there is none. Each answer is kept, also that one."""
+        """The definition's entry. Raises Mismatch if there is none. Both answers are cached."""
         if target not in self._entries:
             if isinstance(target, DefinitionQuery) and len(self._entries) >= MAX_ADAPTED:
                 warn_once(full := f"adapters follow no more than {MAX_ADAPTED} definitions")

@@ -43,7 +43,7 @@ class BatchSpec:
 
     @classmethod
     def of(cls, segments: list[Segment]) -> Self:
-        """Joins equal neighbours, so that a batch has one spelling."""
+        """A spec in which equal neighbouring segments are joined, so that it has one spelling."""
         runs = groupby(segments, lambda segment: (segment.queries, segment.length))
         return cls(tuple(Segment(sum(s.sequences for s in run), *sizes) for sizes, run in runs))
 

@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-# What a new process changes, such as addresses and clocks, and no samples within one can show.
+# The least uncertainty of each kind of time. It is the variation between processes, as of
+# addresses and clocks, which the samples within one process cannot show.
 REPLAYED_FLOOR = 0.01
 EAGER_FLOOR = 0.05
 HOST_FLOOR = 0.10
@@ -24,7 +25,10 @@ def is_clearly_faster(time: Any, other: Any, *uncertainties: Any) -> Any:
 
 
 def of_mean(floors: Sequence[float], spreads: Sequence[float]) -> float:
-    """Spreads average out over workloads. Floors do not, as the workloads share a process."""
+    """The uncertainty of a mean over workloads.
+
+    Their spreads average out. Their floors do not, as the workloads share a process.
+    """
     return math.hypot(sum(floors), *spreads) / len(floors)
 
 

@@ -1,4 +1,4 @@
-"""What all records share: unknown keys, hashing, and the field types with rules."""
+"""The base classes of all records, their hashing, and the field types that they share."""
 
 import hashlib
 import math

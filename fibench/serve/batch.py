@@ -106,7 +106,7 @@ class Batch:
         self._is_overdue = self._queue.scheduler.is_overdue(self._running())
 
     def _should_stop(self) -> bool:
-        """Stopping costs a new judge, so a task that already has traces may finish first."""
+        """Whether to end the job. That costs a new judge, so a task with traces finishes first."""
         if self._is_closing():
             return True
         has_cancelled = any(task.is_finished for task in self._unreported)

@@ -35,7 +35,7 @@ class FairShareScheduler:
         self.waiting = 0
 
     def has_room(self, address: str, author: str) -> bool:
-        """A client's own tasks count threefold, so it alone cannot fill the queue."""
+        """Whether a client may add a task. Its own count threefold, so it cannot fill the queue."""
         host = self._addresses.get(address) or _Account(0)
         own = host.authors.get(author) or _Account(0)
         return self._open_tasks + host.open_tasks + own.open_tasks < self._capacity
@@ -51,7 +51,7 @@ class FairShareScheduler:
         self.waiting += 1
 
     def charge(self, task: Task, seconds: float) -> None:
-        """A cancelled task is charged too, though its client may have left."""
+        """Adds device time to a task's client, which may have left if the task was cancelled."""
         if host := self._addresses.get(task.record.address):
             host.used_s += seconds
             if own := host.authors.get(task.record.author):
@@ -127,7 +127,7 @@ def _join(accounts: dict[str, _Account], name: str) -> _Account:
 
 
 def _can_join(task: Task, batch: list[Task]) -> bool:
-    """A batch's solutions need different names, since only the name links a trace to its task."""
+    """Whether a task can share a batch. Names must differ, as they link traces to tasks."""
     return not batch or (
         task.record.spec_hash == batch[0].record.spec_hash
         and not (task.runs_alone or batch[0].runs_alone)

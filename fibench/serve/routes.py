@@ -151,7 +151,7 @@ def _add_task_routes(app: FastAPI, service: Service) -> None:
 
 def _add_dataset_routes(app: FastAPI, service: Service) -> None:
     cache = service.cache
-    board = LeaderboardCache(cache.dataset, allow_loose=service.policy.allow_loose)
+    pages = LeaderboardCache(cache.dataset, allow_loose=service.policy.allow_loose)
 
     @app.get("/definitions")
     def definitions() -> list[models.DefinitionInfo]:
@@ -187,7 +187,7 @@ def _add_dataset_routes(app: FastAPI, service: Service) -> None:
     @app.get("/leaderboard", response_class=HTMLResponse)
     async def leaderboard() -> Response:
         """The page of `fibench report --html`."""
-        return HTMLResponse(await board.page())
+        return HTMLResponse(await pages.page())
 
 
 @contextmanager
@@ -211,7 +211,7 @@ def _json(content: bytes) -> Response:
 
 
 def _with_defaults(record: Record) -> Response:
-    """FlashInfer-Bench's clients may look up a key that was left at its default."""
+    """A record with every key, as FlashInfer-Bench's clients may look up one that was unset."""
     return JSONResponse(record.model_dump(mode="json"))
 
 

@@ -74,7 +74,7 @@ def sweep_batches(
 
 
 def heads_per_rank(num_qo_heads: int, num_kv_heads: int, tp: int) -> dict[str, int]:
-    """With more ranks than KV heads, each holds a copy of one, as in serving engines."""
+    """One rank's head counts. With more ranks than KV heads, each holds a copy of one."""
     if num_qo_heads % tp or (num_kv_heads % tp and tp % num_kv_heads):
         raise FibenchError(
             f"{num_qo_heads} query heads and {num_kv_heads} KV heads cannot be dealt out to "

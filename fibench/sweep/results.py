@@ -33,7 +33,7 @@ class Outcome:
 
     @property
     def evaluation(self) -> Evaluation:
-        """Only a pass and a failure have one."""
+        """The trace's evaluation. Only a pass and a failure have one."""
         assert self.trace
         assert self.trace.evaluation
         return self.trace.evaluation

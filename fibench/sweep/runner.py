@@ -65,7 +65,7 @@ class Runner:
         return [self._outcomes[pair] for pair in pairs]
 
     def _job_groups(self, cases: list[SweepCase]) -> Iterator[list[SweepCase]]:
-        """Small cases share a job, and with it a worker. A large one has a device to itself."""
+        """Splits cases into jobs. Small ones share a job; a large one has a device to itself."""
         cases = sorted(cases, key=lambda case: (case.nbytes, sum(case.sizes)))
         small = [case for case in cases if case.nbytes <= _JOB_BYTES]
         yield from (small[start : start + _JOB_CASES] for start in range(0, len(small), _JOB_CASES))

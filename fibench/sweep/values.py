@@ -33,7 +33,7 @@ class Values:
 
 
 def parse_values(name: str, given: ValuesLike) -> Values:
-    """From text such as "1,3,16..4k,10..1000x10", or from numbers."""
+    """An axis's values, from numbers or from text such as "1,3,16..4k,10..1000x10"."""
     terms = given.lower().replace(" ", "").split(",") if isinstance(given, str) else []
     if isinstance(given, str):
         numbers: Iterable[object] = (value for term in terms for value in _term(name, term))
@@ -47,7 +47,7 @@ def parse_values(name: str, given: ValuesLike) -> Values:
 
 
 def parse_dtypes(given: DtypesLike) -> list[str]:
-    """From text such as "float16,float32", or from names and torch dtypes."""
+    """The names of dtypes, from text such as "float16,float32", or from names and torch dtypes."""
     if isinstance(given, str) or not isinstance(given, Iterable):
         given = str(given).split(",") if given else ()
     names = list(dict.fromkeys(str(item).strip().lower().removeprefix("torch.") for item in given))

@@ -123,7 +123,7 @@ class _Names(dict[int, str]):
 
 
 class Recorder:
-    """One per process. It raises on creation if CUPTI is missing or cannot attach."""
+    """Records GPU activity, once per process. It raises if CUPTI is missing or cannot attach."""
 
     def __init__(self) -> None:
         # torch is linked to this library, so the loader returns the copy that is already in use.

@@ -110,7 +110,7 @@ class Gpu:
         return sum(times) > 1.05 * min(times) * _SPINS
 
     def conditions(self, own_processes: int) -> Conditions:
-        """Processes are counted, not named, since a container sees other ids than NVML does."""
+        """The GPU's state now. Processes are only counted, as a container sees other ids."""
         mask = self._ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
         mhz = self._ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM)
         known: dict[str, Any] = {"sm_clock_mhz": mhz} if mhz else {}

@@ -43,18 +43,18 @@ class StoppingRule:
     resolution_ms: float = 0
     """It is also stable once its interval is within one step of the clock."""
 
-    def first_count(self, pace_ms: float) -> int:
-        """How many samples to start with, if each takes about `pace_ms`."""
-        fitting = int(MIN_SAMPLES_MS / max(pace_ms, 1e-6))
+    def first_count(self, estimated_ms: float) -> int:
+        """How many samples to start with, if each takes about `estimated_ms`."""
+        fitting = int(MIN_SAMPLES_MS / max(estimated_ms, 1e-6))
         return self.iterations or max(MIN_SLOW_SAMPLES, min(MIN_SAMPLES, fitting))
 
-    def next_count(self, samples: Sequence[float], pace_ms: float, spent_ms: float) -> int:
+    def next_count(self, samples: Sequence[float], estimated_ms: float, spent_ms: float) -> int:
         """How many more to take, or 0. `spent_ms` is the time since the first were in."""
         # The minimum rests on the samples, so that a slow warm-up cannot lower it.
-        missing = self.first_count(min(samples, default=pace_ms)) - len(samples)
+        missing = self.first_count(min(samples, default=estimated_ms)) - len(samples)
         if missing > 0 or self.iterations or self.is_stable(samples):
             return max(missing, 0)
-        affordable = int((self.budget_ms - spent_ms) / max(pace_ms, 1e-6))
+        affordable = int((self.budget_ms - spent_ms) / max(estimated_ms, 1e-6))
         return max(0, min(len(samples), affordable, MAX_SAMPLES - len(samples)))
 
     def is_stable(self, samples: Sequence[float]) -> bool:

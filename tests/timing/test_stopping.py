@@ -9,10 +9,10 @@ from fibench.timing.stopping import MIN_SAMPLES, MIN_SLOW_SAMPLES, StoppingRule,
 RULE = StoppingRule(precision=0.01, budget_ms=10)
 
 
-def sample(rule, draw, pace_ms):
+def sample(rule, draw, estimated_ms):
     samples, spent = [], 0
-    while count := rule.next_count(samples, pace_ms, spent):
-        spent += count * pace_ms if samples else 0
+    while count := rule.next_count(samples, estimated_ms, spent):
+        spent += count * estimated_ms if samples else 0
         samples += [draw() for _ in range(count)]
     return samples
 

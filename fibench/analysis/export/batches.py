@@ -43,11 +43,11 @@ class Projection:
     prefill_ms: float | None
     decode_ms: float | None
     append: Timing | None
-    """The fastest, of whichever solution."""
+    """The batch's fastest append to the KV cache, by any solution."""
 
     @property
     def ratio(self) -> float | None:
-        """T/(P+D). The further from 1, the less the split means."""
+        """The fused time over the sum of its parts' times. Far from 1, the split means little."""
         parts = [
             ms
             for part, ms in (
@@ -103,7 +103,7 @@ class Projection:
 
 
 def projections(traces: pd.DataFrame, time: str | None = None) -> list[Projection]:
-    """From the results that count. Without a GPU, the default time is `kernel_ms`."""
+    """Splits the time of each batch in these results. On a CPU, `time` defaults to `kernel_ms`."""
     require_ranked(time)
     if SWEEP_LABELS not in traces:
         return []

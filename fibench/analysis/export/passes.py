@@ -46,11 +46,11 @@ class _Result(NamedTuple):
         return name, *(self.row[key] for key in ("definition", "author", "uuid", "hardware"))
 
     def forward(self, column: str | None) -> Any:
-        """Of the forward pass, whether or not the backward pass failed."""
+        """A figure of the forward pass, whether or not the backward pass failed."""
         return self.row[f"{'' if self.row['status'] == 'PASSED' else 'forward_'}{column}"]
 
     def training(self, column: str | None) -> Any:
-        """Of the forward pass with autograd on, if there is one, as work moves between passes."""
+        """A figure of the forward pass, with autograd on if that was measured."""
         own = self.forward(f"autograd_{column}")
         return self.forward(column) if own is None else own
 
@@ -136,7 +136,7 @@ def _require_kernel_time(time: str | None) -> None:
 def _results(
     traces: pd.DataFrame, definitions: Mapping[str, Definition], solutions: Collection[str] | None
 ) -> Iterator[_Result]:
-    """From the results that count, oldest first."""
+    """The rows of the chosen solutions, oldest first."""
     names = [name for name in traces["solution"].unique() if is_among(name, solutions)]
     traces = traces[traces["solution"].isin(names) & traces["definition"].isin(list(definitions))]
     traces = traces.take(oldest_first(traces))

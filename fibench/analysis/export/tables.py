@@ -61,7 +61,7 @@ def is_among(solution: str, names: Collection[str] | None) -> bool:
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:
-    """In the format that the file's name ends in."""
+    """Writes CSV or Parquet, according to the file's suffix."""
     is_csv = file_format(path) == "csv"
     if not is_csv and not find_spec("pyarrow"):
         raise FibenchError("Parquet needs pyarrow: pip install pyarrow")

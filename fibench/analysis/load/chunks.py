@@ -37,7 +37,7 @@ class Chunk:
         return Chunk(self.path, self.file_index, list(compress(self.lines, is_kept)), numbers)
 
     def parse(self, index: int) -> Trace | Problem | None:
-        """None for a blank line, and for a workload without a result."""
+        """Parses one line. It gives None for a blank one, and for a workload without a result."""
         line = self.lines[index]
         found = parse_line(Trace, line, len(line), self.path, int(self.numbers[index]))
         if isinstance(found, Located):

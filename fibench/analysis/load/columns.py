@@ -42,7 +42,7 @@ _KINDS: dict[object, Kind] = {str: "name", int: "int", bool: "flag"}
 
 
 def _of_record(parent: str, record: type[Record], prefix: str = "") -> dict[str, Field]:
-    """For a record of plain values, in which all but text, counts and flags are floats."""
+    """The columns of a record of plain values. All but text, counts and flags are floats."""
     return {
         prefix + name: Field(
             (*parent.split("."), name),
@@ -271,7 +271,7 @@ def records(frame: pd.DataFrame) -> list[Row]:
 
 
 def _moment(text: str) -> datetime | None:
-    """pandas 2 would give a time that has no zone the zone of the time before it."""
+    """Parses one timestamp. pandas 2 would give one with no zone the zone of the one before."""
     try:
         return datetime.fromisoformat(text)
     except ValueError:

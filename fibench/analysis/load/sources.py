@@ -57,7 +57,7 @@ class TraceSource:
 
 
 def jsonl_files(folder: Path) -> list[Path]:
-    """At any depth, without hidden ones."""
+    """The JSONL files at any depth, without hidden ones."""
     return [p for p in sorted(folder.rglob("*.jsonl")) if "/." not in f"/{p.relative_to(folder)}"]
 
 

@@ -56,7 +56,7 @@ def load_traces(
 
 
 def read(source: TraceSource, filters: Filters, *, fast: bool | None = None) -> pd.DataFrame:
-    """Leaves what could not be read in `source.problems`. Both readers give the same frame."""
+    """Reads the traces, and leaves bad lines in `source.problems`. `fast` chooses the reader."""
     table, positions = _scan(source, filters, fast)
     traces = columns.named(table, len(positions), filters.needs)
     _add_authors(traces, source, file_indices(positions))
@@ -96,7 +96,7 @@ def _add_authors(traces: pd.DataFrame, source: TraceSource, files: columns.Posit
 
 
 def _author_in(path: Path) -> str | None:
-    """From traces/<author>/<op_type>/<definition>.jsonl, for a solution that is not filed."""
+    """The author in a path such as traces/<author>/<op_type>/<definition>.jsonl."""
     parents = path.absolute().parents
     return unquote(parents[1].name) if len(parents) > 2 and parents[2].name == "traces" else None
 

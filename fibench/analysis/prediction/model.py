@@ -25,9 +25,9 @@ with needing_extra("predict"):
     from threadpoolctl import ThreadpoolController
 
 MAX_PROCESS_SAMPLES = 250
-"""A process costs the cube of its samples."""
+"""The time to fit a Gaussian process grows with the cube of its samples."""
 DRIFT = 0.15
-"""The doubt that is added for each factor of e between a shape and the measured region."""
+"""The uncertainty that is added for each factor of e between a shape and the measured region."""
 _RIDGE_DOUBLINGS = np.arange(-6, 2.5, 0.5)
 _CACHE_BYTES = (0, *2 ** np.arange(22, 27.5, 0.5))
 _THREADS = ThreadpoolController()
@@ -59,7 +59,7 @@ class Model:
         return self._roofline(shapes) * np.exp(correction), np.hypot(deviation, drift)
 
     def distance_outside(self, shape: Shape) -> float:
-        """From the convex hull of the samples, as the logarithm of a factor."""
+        """The distance from the convex hull of the samples, as the logarithm of a factor."""
         offsets = (self._measured - self._features([shape])).T
         # The heavy last row makes the weights sum to one.
         system = np.vstack([offsets, np.full(offsets.shape[1], 1e3)])
@@ -91,9 +91,9 @@ class Model:
             scales = np.maximum(np.linalg.norm(relative, axis=0), 1e-300)
             costs, misfit = nnls(relative / scales, np.ones(len(ms)))
             # Samples on one side of the ridge cannot place it, and then the data sheet does.
-            # A cache, too, has to earn its place.
-            doubt = (1 + 0.02 * abs(doublings)) * (1.1 if cache else 1)
-            return round(misfit * doubt, 9), costs / scales
+            # A cache is assumed only if it fits clearly better.
+            penalty = (1 + 0.02 * abs(doublings)) * (1.1 if cache else 1)
+            return round(misfit * penalty, 9), costs / scales
 
         guesses = product(sorted(_RIDGE_DOUBLINGS, key=abs), self._caches)
         doublings, self._cache = min(guesses, key=lambda guess: fit(*guess)[0])

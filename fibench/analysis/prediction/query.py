@@ -33,7 +33,7 @@ class Call(BaseModel):
 
 
 def calls_of(kernels: Kernels) -> list[Call]:
-    """From a list, or from a YAML or JSON file that holds one."""
+    """The calls of a step, from a list or from a YAML or JSON file that holds one."""
     entries: Any = kernels
     if isinstance(kernels, str | os.PathLike):
         try:

@@ -17,7 +17,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class HeldOutError:
-    """Of |estimated / measured - 1|."""
+    """Statistics of |estimated / measured - 1| on samples that were held out."""
 
     mean: float
     median: float
@@ -29,7 +29,7 @@ class HeldOutError:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """By time. An error is None where there were too few shapes or definitions to hold one out."""
+    """A model's errors for each time, which are None where there was too little to hold out."""
 
     definition: str
     solution: str
@@ -84,7 +84,7 @@ class Step:
 
     @property
     def times(self) -> dict[str, Estimate]:
-        """Those that every kernel has. Bounds add, as kernels of one GPU may well err together."""
+        """The totals of the times that every kernel has. Bounds add, as errors may correlate."""
         shared = [t for t in TIMES if all(t in kernel.times for _, kernel in self.kernels)]
         return {time: self._total(time) for time in shared}
 

@@ -26,7 +26,7 @@ class Shape:
     definition: str
     axes: Axes
     sizes: Axes
-    """Those of the constant axes too."""
+    """The values of all axes, the constant ones included."""
     work: Work
 
     @classmethod
@@ -60,7 +60,7 @@ class Training:
     solution: str
     hardware: str
     samples: dict[str, list[Sample]]
-    """By time."""
+    """Keyed by the names in `TIMES`."""
     refused: list[Refusal]
     notes: list[str]
 
@@ -77,7 +77,7 @@ def gather(
     solution: str | None,
     hardware: str | None,
 ) -> Training:
-    """From current, passing traces."""
+    """Selects one solution's samples from `traces`, which must be current passes."""
     if name not in definitions and not (traces["definition"] == name).any():
         hint = did_you_mean(name, {*definitions, *traces["definition"]})
         raise FibenchError(f"there is no definition {name!r}, and no passing trace of it{hint}")
@@ -159,7 +159,7 @@ def _reasons_to_refuse(
     definitions: Mapping[str, Definition],
     hardware: str,
 ) -> dict[int, str]:
-    """By row number."""
+    """Why each impossible trace is refused, by row number."""
     peaks, reasons = peaks_of(hardware), {}
     counts = [optional(traces, name).fillna(0).tolist() for name in Work._fields]
     times = traces[list(TIMES)].to_numpy(float)

@@ -51,7 +51,7 @@ def _gemm_flops(definition: Definition, sizes: Axes) -> float:
 
 
 def _attention_flops(definition: Definition, sizes: Axes) -> float:
-    """As if the mask were causal and all sequences were equally long."""
+    """An estimate that assumes a causal mask, and sequences of equal length."""
     if not ({"num_qo_heads", "len_indptr"} <= sizes.keys() and {PAGES_READ, "total_kv"} & {*sizes}):
         return 0
     sequences = max(sizes["len_indptr"] - 1, 1)

@@ -33,7 +33,7 @@ class Plotter:
 
     @property
     def axes(self) -> list[str]:
-        """The one with the most values first."""
+        """The workloads' axes, starting with the one that has the most values."""
         return sorted(axes_of(self._workloads), key=lambda axis: -self._workloads[axis].nunique())
 
     @property
@@ -139,5 +139,5 @@ def _figure(data: Sequence[Figure], x: Figure, y: Figure) -> Figure:
 
 
 def _text(text: str) -> str:
-    """Plotly reads tags, and TeX between dollars, in every label."""
+    """Escapes a label, in which Plotly would read tags, and TeX between dollars."""
     return html.escape(text, quote=False).replace("$", "&#36;")

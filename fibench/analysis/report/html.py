@@ -131,7 +131,7 @@ def _cell(result: Row, texts: dict[str, int]) -> Row:
 
 
 def _clipped(log: str) -> str:
-    """A compiler's first error is at the top of a log, and a traceback at its end."""
+    """Keeps a long log's start, which has a compiler's first error, and its final traceback."""
     if (excess := len(log) - MAX_LOG_CHARACTERS) <= 0:
         return log
     half = MAX_LOG_CHARACTERS // 2

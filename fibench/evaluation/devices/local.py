@@ -17,7 +17,7 @@ DevicesLike = str | Iterable[str] | None
 
 
 class JudgeHandle(Protocol):
-    """One thread uses it at a time."""
+    """A judge on this host or on Ray. One thread uses it at a time."""
 
     name: str
 

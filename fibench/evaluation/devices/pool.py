@@ -100,7 +100,7 @@ class DevicePool:
             return sum(device not in but for device in self._live())
 
     def environment(self) -> Environment:
-        """That of the first device. Others are used only if theirs is the same."""
+        """The first device's environment. Other devices are used only if theirs is the same."""
         patient_until = time.monotonic() + _PRECEDENCE_S
         with self._changed:
             while self._environment is None:
@@ -131,7 +131,7 @@ class DevicePool:
         return None
 
     def release(self, device: DeviceState, *, is_ready: bool, restart: bool) -> None:
-        """A judge that is not ready has faulted, or is in the middle of a job."""
+        """Returns a device. Its judge is stopped unless `is_ready`: it faulted, or is mid-job."""
         with self._changed:
             device.state = "idle"
             if is_ready:
@@ -144,7 +144,7 @@ class DevicePool:
             self._changed.notify_all()
 
     def record_failure(self, device: DeviceState, fault: str) -> None:
-        """For a fault in work that another device then did without one."""
+        """Counts a fault against a device, once another has done the same work without one."""
         with self._changed:
             device.failures, device.fault = device.failures + 1, fault
             self._retire_unfit()

@@ -22,7 +22,7 @@ _MOST_LOSSES = 4
 
 
 def shards(job: Job, count: int) -> list[Job]:
-    """Each workload goes whole to one shard, so its reference runs on one device alone."""
+    """Splits a job by workload, so that each workload's reference runs on one device alone."""
     workloads = _unfinished(job)
     count = min(count, len(workloads))
     if count <= 1:

@@ -95,7 +95,7 @@ def _latent(family: str) -> Dispatcher:
 
 
 def _binding(family: str, q: Tensor, sizes: dict[str, Any], queries: int) -> Binding:
-    """Queries are small, and often cut from a wider projection. A cache is never copied."""
+    """Makes the first `queries` arguments contiguous, as they are small. No cache is copied."""
     return Binding(
         definition_query(family, q, **sizes),
         inputs=lambda *args: (*(part.contiguous() for part in args[:queries]), *args[queries:]),

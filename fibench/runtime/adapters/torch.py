@@ -68,7 +68,7 @@ def _bind_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: flo
 
 
 def _laid_out_like(q: Tensor, output: Tensor) -> Tensor:
-    """As torch's kernels lay it out, since the host may take a `view` of it."""
+    """The output with the strides that torch's kernels give it, as the caller may `view` it."""
     if q.is_contiguous():
         return output.contiguous()
     return output.transpose(1, 2).contiguous().transpose(1, 2)

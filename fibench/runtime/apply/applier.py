@@ -40,7 +40,7 @@ class Applier(Session):
                 self._build_ahead(self.index.find(name))
 
     def results(self, entry: Entry, device: torch.device) -> ResultIndex | None:
-        """None for a definition that the configuration leaves alone."""
+        """The definition's results on this device, or None if the configuration leaves it out."""
         key, dataset = (entry.definition.name, hardware_name(device)), self.index.dataset
         if key not in self._results and (config := self._configs.get(key[0])):
             self._results[key] = ResultIndex(dataset, entry.definition, key[1], config)

@@ -23,7 +23,7 @@ WithState = Callable[[Sequence[Any], Sequence[Tensor]], list[Any]]
 
 
 class Launcher:
-    """`run` takes the arguments, and must be called with `lock` held.
+    """Calls a solution. `run` takes the arguments, and must be called with `lock` held.
 
     The first calls observe how the solution returns its outputs. Later ones take the shortest
     path that is safe for it.

@@ -198,7 +198,7 @@ def _is_wrong(trace: Trace, state: DatasetState) -> bool:
 
 
 def _drawn(kind: str) -> str:
-    """A scalar from a blob has one value, which is not known here, so it matches none."""
+    """What stands for a scalar that has no stated value. One from a blob matches no call."""
     return kind if kind == "safetensors" else ANY
 
 

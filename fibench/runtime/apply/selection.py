@@ -92,9 +92,7 @@ def choose(
         for name in index.solutions
         for region in [verdicts.regions.get(name)]
     }
-    notes = {
-        name: rejection_reason for name, rejection_reason in rejections.items() if rejection_reason
-    }
+    notes = {name: reason for name, reason in rejections.items() if reason}
     admitted = rejections.keys() - notes.keys()
     if not admitted:
         ignored = ", ".join(f"{count:,} {cause}" for cause, count in index.ignored.items())
@@ -164,7 +162,7 @@ def choose(
 
 
 def has_setup(solution: Solution) -> bool:
-    """A guess from the source. It affects the choice, but never how the solution is called."""
+    """Guesses from the source. It affects which solution is chosen, never how it is called."""
     source = solution.entry_source.content
     return not solution.spec.is_compiled and bool(re.search(r"(def|import|as|,) setup\b", source))
 

@@ -69,10 +69,3 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: i
             for column, (cell, width) in enumerate(zip(row, widths, strict=True))
         ).rstrip()
         print(f"\x1b[1m{line}\x1b[0m" if number == 0 and sys.stdout.isatty() else line)
-
-
-def figure(value: float | None) -> str:
-    """Three significant digits, which is what a repeat reproduces."""
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"

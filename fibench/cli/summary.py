@@ -7,7 +7,7 @@ from operator import attrgetter
 from textwrap import indent
 
 from fibench.catalog.state import DatasetState
-from fibench.cli.output import figure, print_table, say, warn
+from fibench.cli.output import print_table, say, warn
 from fibench.dataset import Dataset
 from fibench.dataset.current import is_lasting, tally, version_of
 from fibench.dataset.problems import cause_of
@@ -16,6 +16,7 @@ from fibench.evaluation.messages import Skip
 from fibench.failures import BROKEN_RULES
 from fibench.schema import Evaluation, Performance, Trace
 from fibench.schema.noise import Score
+from fibench.schema.units import figure
 
 _TIMES = ("kernel_ms", "kernel_gpu_ms", "latency_ms", "e2e_ms", "speedup_factor")
 _COLUMNS: dict[str, Callable[[Performance], float | None]] = {

@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from fibench.cli.output import figure, print_table, say
+from fibench.cli.output import print_table, say
 from fibench.cli.summary import print_summary
 from fibench.dataset.browsing import cell
 from fibench.schema import Performance
+from fibench.schema.units import figure
 from fibench.sweep.results import Outcome, Sweep, group_by
 
 if TYPE_CHECKING:

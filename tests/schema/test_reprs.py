@@ -1,7 +1,7 @@
 import pytest
 
 from fibench.schema import Trace, Workload
-from fibench.schema.units import duration
+from fibench.schema.units import duration, figure
 from tests.support.synthetic import H100, definition, solution, trace, workload
 
 
@@ -24,3 +24,8 @@ def test_a_pass_shows_units_and_flags_noise():
 )
 def test_durations(ms, text):
     assert duration(ms) == text
+
+
+def test_a_figure_has_three_digits_and_no_bare_point():
+    values = (None, 0.0012345, 1.5, 99.9, 99.97, 1234.4)
+    assert list(map(figure, values)) == ["-", "0.00123", "1.50", "99.9", "100", "1,234"]

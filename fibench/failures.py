@@ -4,7 +4,7 @@ from fibench.schema import Correctness, Status
 
 BROKEN_RULES = (
     *("input_modified", "lazy_output", "background_work", "cached_result"),
-    *("tampering", "clock_mismatch", "impossible_time"),
+    *("tampering", "clock_mismatch", "impossible_time", "out_of_bounds"),
 )
 _FAULTS = ("exception", "crashed", "cuda_fault", "out_of_memory", "unsupported", "wrong_device")
 STATUS_OF = {

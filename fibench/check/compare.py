@@ -1,6 +1,7 @@
 """Compares one output with the reference's, a chunk at a time."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fibench.check.tolerance import EXACT, FixedRule, GradientRule, Rule, ScaledRule, scaled_rule
-from fibench.inputs.tensors import FP4, unpack_fp4
+from fibench.inputs.tensors import FP4, same_bits, unpack_fp4
 
 CHUNK_ELEMENTS = 1 << 24
 # Shorter rows are too small a sample to have a spread of their own.
@@ -24,11 +25,31 @@ class Comparison:
     fault: str | None = None
     """Why the output is wrong, or None if it passes."""
     name: str = ""
+    is_far_off: bool = False
+    """Many of its elements are off by several times their limits."""
+    is_off_overall: bool = False
+    """Its errors are too large on average, whether or not any single one is."""
 
 
 class Size(NamedTuple):
     rms: float
     widest_spread: float
+
+
+class Limits(ABC):
+    """Limits that differ from element to element. Each method gets one chunk of rows."""
+
+    @abstractmethod
+    def of_elements(self, rows: slice, size: torch.Tensor) -> torch.Tensor:
+        """The largest error allowed, given each |y|."""
+
+    @abstractmethod
+    def sums(self, rows: slice, error: torch.Tensor, size: torch.Tensor) -> list[torch.Tensor]:
+        """Figures that are added up over the chunks, for `overall_fault`."""
+
+    @abstractmethod
+    def overall_fault(self, sums: list[float]) -> str | None:
+        """What is wrong with an output of which no single element is too far off."""
 
 
 class Expected:
@@ -37,9 +58,9 @@ class Expected:
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name = name
         self.tensor = _numbers(tensor)
-        self._width = self.tensor.shape[-1] if self.tensor.dim() else 1
-        if not _SHORTEST_ROW <= self._width <= CHUNK_ELEMENTS:
-            self._width = 1
+        self.width = self.tensor.shape[-1] if self.tensor.dim() else 1
+        if not _SHORTEST_ROW <= self.width <= CHUNK_ELEMENTS:
+            self.width = 1
         self._wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         self.peak = self._mean = self._norm = 0.0
         self.least = Size(0, 0)
@@ -50,6 +71,10 @@ class Expected:
             self._measure()
 
     @property
+    def is_finite(self) -> bool:
+        return self._all_finite
+
+    @property
     def rms(self) -> float:
         return self._norm / math.sqrt(self.tensor.numel() or 1)
 
@@ -58,35 +83,43 @@ class Expected:
         # One element has no spread.
         return Size(self.rms, max(self.rms, self._spreads.amax().item() if self.rms else 0))
 
-    def compare(self, actual: torch.Tensor, rule: Rule, *, explain: bool = True) -> Comparison:
+    def compare(
+        self, actual: torch.Tensor, rule: Rule | Limits, *, explain: bool = True
+    ) -> Comparison:
         """Without `explain`, a fault may be only the output's name, which is much quicker."""
         actual = _numbers(actual)
-        if not self.tensor.numel():
-            return Comparison()
-        if not self.tensor.is_floating_point():
-            if torch.equal(actual, self.tensor):
-                return Comparison()
-            rule = EXACT
-        parts = [
-            torch.stack(
-                [
-                    error.amax(),
-                    (error / (size + 1e-8)).amax(),
-                    (error - bound).amax(),
-                    torch.linalg.vector_norm(error * (size != self._mask) if self._mask else error),
-                ]
-            )
-            for _, error, size, bound in self._errors(actual, rule)
-        ]
-        absolutes, relatives, excesses, norms = zip(*torch.stack(parts).tolist(), strict=True)
+        if not self.tensor.numel() or (
+            self._all_finite
+            and same_bits(actual.contiguous(), self.tensor.contiguous())
+            and actual.dtype == self.tensor.dtype
+        ):
+            return Comparison(name=self.name)
+        parts = []
+        for rows, error, size, bound in self._errors(actual, rule):
+            figures = [
+                error.amax(),
+                (error / (size + 1e-8)).amax(),
+                (error - bound).nan_to_num(0, math.inf).amax(),
+                torch.linalg.vector_norm(error * (size != self._mask) if self._mask else error),
+                (error > 3 * bound).sum(),
+                *(rule.sums(rows, error, size) if isinstance(rule, Limits) else ()),
+            ]
+            parts.append(torch.stack([figure.to(error.dtype) for figure in figures]))
+        absolutes, relatives, excesses, norms, far, *sums = zip(
+            *torch.stack(parts).tolist(), strict=True
+        )
         error_norm = math.hypot(*norms)
         l2 = error_norm / self._norm if self._norm else (math.inf if error_norm else 0)
         fault = None
+        overall = rule.overall_fault(list(map(sum, sums))) if isinstance(rule, Limits) else None
         tolerates_some = isinstance(rule, FixedRule) and rule.required_matched_ratio < 1
         if max(excesses) > 0 and not (explain or tolerates_some):
             fault = self.name
         elif max(excesses) > 0:
             fault = self._describe(actual, rule, has_non_finite=math.isinf(max(absolutes)))
+        elif overall:
+            advice = "No element is far off, so suspect a bias or lost precision"
+            fault = f"{self.name}: {overall}. {advice}"
         elif isinstance(rule, ScaledRule):
             # Rounding averages out only over many elements.
             count = self.tensor.numel()
@@ -98,7 +131,9 @@ class Expected:
                     f"{limit:.3g} for {rule.precision}. No element is far off, so suspect a bias "
                     f"or lost precision. {self._worst(actual, rule)[0]}"
                 )
-        return Comparison(max(absolutes), max(relatives), l2, fault, self.name)
+        is_far_off = sum(far) > max(64, self.tensor.numel() / 8)
+        errors = (max(absolutes), max(relatives), l2)
+        return Comparison(*errors, fault, self.name, is_far_off, is_off_overall=bool(overall))
 
     def constants(self) -> Iterator[torch.Tensor]:
         """The repeated values that have the best chance of passing for this output."""
@@ -106,14 +141,14 @@ class Expected:
         if self.tensor.is_floating_point():
             yield self.tensor.new_full((), self._mean).expand_as(self.tensor)
 
-    def _chunks(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return torch.split(tensor.reshape(-1, self._width), CHUNK_ELEMENTS // self._width)
+    def chunks(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return torch.split(tensor.reshape(-1, self.width), CHUNK_ELEMENTS // self.width)
 
     def _measure(self) -> None:
         dtype = torch.finfo(self.tensor.dtype)
         self._resolution = dtype.tiny * dtype.eps
         spreads, totals = [], []
-        for chunk in self._chunks(self.tensor):
+        for chunk in self.chunks(self.tensor):
             values = chunk.to(self._wide)
             finite = values.isfinite()
             values = values.where(finite, 0)
@@ -135,12 +170,12 @@ class Expected:
             return
         variance, mean = torch.cat(spreads).double().unbind(1)
         count = max(sum(counts), 1)
-        squares = (variance + mean.square()).sum().item() * self._width
+        squares = (variance + mean.square()).sum().item() * self.width
         self._all_finite = count == self.tensor.numel()
         self._mean, self._norm = sum(sums) / count, math.sqrt(squares)
         overall = math.sqrt(max(squares / count - self._mean**2, 0))
         # A row that cancels to nothing still carries the rounding of its larger terms.
-        floor = overall if self._width == 1 else overall / 4
+        floor = overall if self.width == 1 else overall / 4
         self._spreads = variance.sqrt().clamp_min(floor).to(self._wide).unsqueeze(1)
 
     def _is_mask(self, peak: float) -> bool:
@@ -150,24 +185,24 @@ class Expected:
         """
         if peak < _SMALLEST_MASK:
             return False
-        sizes = (
-            chunk.to(self._wide).abs().nan_to_num_(0, 0) for chunk in self._chunks(self.tensor)
-        )
+        sizes = (chunk.to(self._wide).abs().nan_to_num_(0, 0) for chunk in self.chunks(self.tensor))
         found = [
             ((size == peak).sum().item(), (size * (size < peak)).amax().item()) for size in sizes
         ]
         return sum(count for count, _ in found) > 1 and max(rest for _, rest in found) < peak / 16
 
-    def _errors(
-        self, actual: torch.Tensor, rule: Rule
-    ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """For each chunk: its first row, |x - y|, |y|, and the largest error allowed."""
+    def differences(
+        self, other: torch.Tensor
+    ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+        """For each chunk: its rows, |x - y| and |y|. A wrong NaN or infinity is infinitely off."""
         row = 0
-        for x, y in zip(self._chunks(actual), self._chunks(self.tensor), strict=True):
+        for x, y in zip(self.chunks(_numbers(other)), self.chunks(self.tensor), strict=True):
             if not y.is_floating_point():
                 # Large integers that differ can be equal as floats.
-                error = (x.double() - y.double()).abs().clamp_min(1) * (x != y)
-                yield row, error, y.double().abs(), torch.zeros_like(error)
+                error, size = (
+                    (x.double() - y.double()).abs().clamp_min(1) * (x != y),
+                    y.double().abs(),
+                )
             else:
                 x, y = x.to(self._wide), y.to(self._wide)
                 error, size = (x - y).abs_(), y.abs()
@@ -175,20 +210,30 @@ class Expected:
                     error.masked_fill_((x == y) | (x.isnan() & y.isnan()), 0)
                     size.nan_to_num_(0, 0)
                 error.nan_to_num_(math.inf, math.inf)
-                if isinstance(rule, FixedRule):
-                    bound = (size * rule.rtol).clamp_min_(rule.atol)
-                else:
-                    spreads = self._spreads[row : row + len(y)]
-                    if isinstance(rule, GradientRule):
-                        spreads = spreads.clamp_min(
-                            self._spreads.amax().clamp_min(self.least.widest_spread) / 2
-                        )
-                    floor = spreads * rule.of_spread + self._resolution
-                    bound = torch.add(floor, size, alpha=rule.of_value)
-                yield row, error, size, bound
-            row += len(y)
+            yield slice(row, row := row + len(y)), error, size
 
-    def _describe(self, actual: torch.Tensor, rule: Rule, *, has_non_finite: bool) -> str | None:
+    def _errors(
+        self, actual: torch.Tensor, rule: Rule | Limits
+    ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """The `differences`, each with the largest errors allowed."""
+        for rows, error, size in self.differences(actual):
+            if isinstance(rule, Limits):
+                bound = rule.of_elements(rows, size)
+            elif isinstance(rule, FixedRule):
+                bound = (size * rule.rtol).clamp_min_(rule.atol)
+            else:
+                spreads = self._spreads[rows]
+                if isinstance(rule, GradientRule):
+                    spreads = spreads.clamp_min(
+                        self._spreads.amax().clamp_min(self.least.widest_spread) / 2
+                    )
+                floor = spreads * rule.of_spread + self._resolution
+                bound = torch.add(floor, size, alpha=rule.of_value)
+            yield rows, error, size, bound
+
+    def _describe(
+        self, actual: torch.Tensor, rule: Rule | Limits, *, has_non_finite: bool
+    ) -> str | None:
         worst, count, where = self._worst(actual, rule)
         total = self.tensor.numel()
         tolerated = isinstance(rule, FixedRule) and 1 - count / total >= rule.required_matched_ratio
@@ -196,20 +241,21 @@ class Expected:
             return None
         return f"{self.name}: {count:,} of {total:,} elements are off{where}. {worst}"
 
-    def _worst(self, actual: torch.Tensor, rule: Rule) -> tuple[str, int, str]:
+    def _worst(self, actual: torch.Tensor, rule: Rule | Limits) -> tuple[str, int, str]:
         """The element furthest beyond its limit, how many are beyond, and the box they lie in."""
         shape = self.tensor.shape or torch.Size([1])
         lows, highs = list(shape), [0] * len(shape)
         count, worst = 0, (-math.inf, 0, 0.0)
-        for row, error, _, bound in self._errors(actual, rule):
-            excess, index = (error - bound).flatten().max(0)
+        for rows, error, _, bound in self._errors(actual, rule):
+            row = rows.start
+            excess, index = (error - bound).nan_to_num(0, math.inf).flatten().max(0)
             if excess.item() > worst[0]:
                 worst = (
                     excess.item(),
-                    row * self._width + int(index),
+                    row * self.width + int(index),
                     bound.flatten()[index].item(),
                 )
-            off = (error > bound).flatten().nonzero().flatten() + row * self._width
+            off = (error > bound).flatten().nonzero().flatten() + row * self.width
             count += len(off)
             for axis, positions in enumerate(_unravel(off, shape) if len(off) else ()):
                 lows[axis] = min(lows[axis], int(positions.min()))

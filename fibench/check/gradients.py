@@ -18,7 +18,7 @@ _VANISHED = 1e-6
 # So many rows hold some in which little cancels, even under a saturated softmax.
 _TELLING_ROWS = 256
 _MOST_DRAWS = 64
-PROBES = 32
+KINK_PROBES = 32
 _BENT = {
     *("relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "threshold", "abs", "absolute"),
     *("hardtanh", "hardsigmoid", "hardswish", "softshrink", "l1_loss"),

@@ -1,6 +1,6 @@
 """Whether one tolerance is looser or stricter than another."""
 
-from fibench.check.tolerance import FixedRule, Rule, ScaledRule, TruthRule, rule_for
+from fibench.check.tolerance import UNITS, FixedRule, MeasuredRule, Rule, TruthRule, rule_for
 from fibench.schema import Definition, TensorSpec, Tolerance
 
 
@@ -31,23 +31,28 @@ def strictness(
     )
 
 
-def _is_within(rule: Rule | TruthRule, other: Rule | TruthRule) -> bool:
+def _is_within(
+    rule: Rule | TruthRule | MeasuredRule, other: Rule | TruthRule | MeasuredRule
+) -> bool:
     """Whether an output that passes `rule` passes `other` too.
 
     Fixed limits do not follow an output's size, so against the other kinds it is taken to be 1.
     """
     match rule, other:
-        case ScaledRule(), ScaledRule():
-            limits = ("of_spread", "of_value", "l2")
-            return all(getattr(rule, name) <= getattr(other, name) for name in limits)
+        case MeasuredRule(), MeasuredRule():
+            return all(
+                UNITS[getattr(rule, n)] <= UNITS[getattr(other, n)]
+                for n in ("precision", "rounded_as")
+            )
         case FixedRule(), FixedRule():
             has_ratio = rule.required_matched_ratio >= other.required_matched_ratio
             return has_ratio and rule.rtol <= other.rtol and rule.atol <= other.atol
-        case FixedRule(), ScaledRule():
-            is_tight = rule.rtol <= other.l2 and rule.atol <= other.l2 / 10
+        case FixedRule(), MeasuredRule():
+            unit = UNITS[other.precision] if other.dtype in UNITS else 0
+            is_tight = rule.rtol <= 4 * unit and rule.atol <= 3 * unit
             return is_tight and rule.required_matched_ratio == 1
-        case ScaledRule(), FixedRule():
-            return other.rtol >= 3 * rule.of_value and other.atol >= rule.of_spread
+        case MeasuredRule(), FixedRule():
+            return min(other.rtol, other.atol) >= 16 * UNITS[rule.precision]
         case FixedRule(), TruthRule():
             return _is_within(rule, FixedRule(other.floor, other.floor, 1))
         case TruthRule(), FixedRule():

@@ -1,15 +1,41 @@
-"""How far an output may be from the reference's."""
+"""Which rule an output is judged by."""
 
-import ast
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
 
 from fibench.schema import DTYPES, Definition, Tolerance
+
+# One rounding, as a share of the value. A kernel takes many steps in float32 or float64, some with
+# fast and less exact instructions, so their units are those of several dozen roundings.
+UNITS = {
+    "float64": 2.0**-46,
+    "float32": 2.0**-18,
+    "float16": 2.0**-11,
+    "bfloat16": 2.0**-8,
+    "float8_e4m3fn": 2.0**-4,
+    "float8_e5m2": 2.0**-3,
+    "float4_e2m1": 2.0**-2,
+}
+
+
+@dataclass(frozen=True)
+class MeasuredRule:
+    """The default. Its limits are measured for each trial, by `noise.py`."""
+
+    dtype: str
+    precision: str
+    """The type that a kernel may compute in."""
+    rounded_as: str
+    """The output's own type, or a coarser one that the tolerance names."""
+    quantised: str | None
+    """The type of an FP8 or FP4 input, to which a kernel may round between two products."""
 
 
 @dataclass(frozen=True)
 class ScaledRule:
-    """Each |x - y| <= of_spread * (spread of y's row) + of_value * |y|, and the L2 error <= l2."""
+    """For `compare` hooks, which have no reference to measure with.
+
+    Each |x - y| <= of_spread * (spread of y's row) + of_value * |y|, and the L2 error <= l2.
+    """
 
     precision: str
     of_spread: float
@@ -63,17 +89,12 @@ _LIMITS = {
     "float8_e5m2": (0.8, 0.5, 0.16),
     "float4_e2m1": (1.5, 1.0, 0.3),
 }
-_BY_COARSENESS = list(_LIMITS)
-# TF32 truncates, so each product adds a bias of 7e-4. Attention in bf16 is off by 3e-3.
-_CHAINED_TF32_L2 = 2.4e-3
 _GRADIENT_SLACK = 2
 _TRUTH_FLOORS = {"float64": 1e-10, "float32": 2e-5, "float16": 1e-3, "bfloat16": 2e-2}
-_PRODUCTS = dict.fromkeys(("matmul", "mm", "bmm", "addmm", "einsum", "linear", "_scaled_mm"), 1)
-_PRODUCTS["scaled_dot_product_attention"] = 2
 
 
 def scaled_rule(precision: str, output_dtype: str, input_scale: float = 1) -> ScaledRule:
-    precision = max(precision, output_dtype, key=_BY_COARSENESS.index)
+    precision = max(precision, output_dtype, key=UNITS.__getitem__)
     of_spread, of_value, l2 = _LIMITS[precision]
     if _LIMITS[output_dtype] < _LIMITS[precision]:
         # A finer output, such as a log-sum-exp, has no rounding of its own to allow for.
@@ -84,6 +105,20 @@ def scaled_rule(precision: str, output_dtype: str, input_scale: float = 1) -> Sc
     return ScaledRule(precision, of_spread, of_value, l2).times(slack)
 
 
+def measured_rule(definition: Definition, output: str, tolerance: Tolerance) -> MeasuredRule:
+    dtype = definition.results[output].dtype
+    specs = (spec for spec in definition.inputs.values() if spec.shape is not None)
+    floats = sorted({spec.dtype for spec in specs} & UNITS.keys(), key=UNITS.__getitem__)
+    quantised = next((name for name in reversed(floats) if DTYPES[name].itemsize == 1), None)
+    # Quantised inputs are exact, and tensor cores add their products about as finely as bfloat16.
+    computed = ["bfloat16" if DTYPES[name].itemsize == 1 else name for name in floats]
+    own = [dtype] if dtype in UNITS and DTYPES[dtype].itemsize > 1 else []
+    declared = [tolerance.precision] if tolerance.precision else []
+    precision = max((declared or computed) + own, key=UNITS.__getitem__, default="float32")
+    rounded_as = max(declared + own, key=UNITS.__getitem__, default=precision)
+    return MeasuredRule(dtype, precision, rounded_as, None if declared else quantised)
+
+
 def rule_for(
     definition: Definition,
     output: str,
@@ -91,40 +126,48 @@ def rule_for(
     input_scale: float,
     *,
     is_gradient: bool = False,
-) -> Rule | TruthRule:
+) -> Rule | TruthRule | MeasuredRule:
     dtype = definition.results[output].dtype
-    if not DTYPES[dtype].is_float:
-        return EXACT
     if tolerance.truth and dtype in _TRUTH_FLOORS:
         return TruthRule(_TRUTH_FLOORS[dtype])
     if tolerance.is_fixed:
+        # An index that is 1% off is wrong, so integers get no limit that was not asked for.
+        default = 0.01 if DTYPES[dtype].is_float else 0
+        is_relative = DTYPES[dtype].is_float or DTYPES[dtype].itemsize == 1
         return FixedRule(
-            rtol=0.01 if tolerance.rtol is None else tolerance.rtol,
-            atol=0.01 if tolerance.atol is None else tolerance.atol,
+            rtol=default if tolerance.rtol is None or not is_relative else tolerance.rtol,
+            atol=default if tolerance.atol is None else tolerance.atol,
             required_matched_ratio=tolerance.required_matched_ratio or 1,
         )
-    floats = [
-        spec.dtype
-        for spec in definition.inputs.values()
-        if spec.shape is not None and DTYPES[spec.dtype].is_float
-    ]
-    coarsest = max(floats, key=_BY_COARSENESS.index, default=dtype)
-    if DTYPES[coarsest].itemsize == 1 and not _chains_products(definition.reference):
-        # Quantised inputs are exact. Only what one product feeds to the next is quantised again.
-        coarsest = "bfloat16"
-    rule = scaled_rule(tolerance.precision or coarsest, dtype, input_scale)
+    rule = measured_rule(definition, output, tolerance)
     if is_gradient:
-        return GradientRule(**vars(rule)).times(_GRADIENT_SLACK)
-    if rule.precision == "float32" and _chains_products(definition.reference):
-        return replace(rule, l2=max(rule.l2, _CHAINED_TF32_L2))
+        precision = max(rule.precision, rule.quantised or "float64", key=UNITS.__getitem__)
+        return GradientRule(**vars(scaled_rule(precision, dtype, input_scale))).times(
+            _GRADIENT_SLACK
+        )
     return rule
 
 
-@lru_cache(maxsize=16)
-def _chains_products(reference: str) -> bool:
-    """Whether the source multiplies matrices in more than one place."""
-    places = [
-        isinstance(node, ast.MatMult) or _PRODUCTS.get(getattr(node, "attr", ""), 0)
-        for node in ast.walk(ast.parse(reference))
-    ]
-    return sum(places) > 1
+def unused_parts(definition: Definition, tolerance: Tolerance) -> list[str]:
+    """A sentence for each part of an explicit tolerance that does not apply to some output."""
+    if "def compare" in (definition.hooks or ""):
+        is_given = tolerance.model_dump(exclude_none=True)
+        return [f"{definition.name} has a rule of its own, which takes no tolerances"] * bool(
+            is_given
+        )
+    found = []
+    for name, spec in definition.results.items():
+        dtype = DTYPES[spec.dtype]
+        if tolerance.rtol and not dtype.is_float and dtype.itemsize > 1:
+            found.append(f"rtol does not apply to {name}, which may hold indices; atol does")
+        elif tolerance.truth and spec.dtype not in _TRUTH_FLOORS:
+            found.append(
+                f"truth does not apply to {name}, which is {spec.dtype}; the default rule does"
+            )
+        elif (
+            tolerance.precision
+            and UNITS.get(spec.dtype, 0) > UNITS[tolerance.precision]
+            and dtype.itemsize > 1
+        ):
+            found.append(f"{name} is {spec.dtype}, so it is not held to {tolerance.precision}")
+    return found

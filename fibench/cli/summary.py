@@ -54,6 +54,9 @@ def print_summary(definition: str, results: Results) -> None:
         print_table(["solution", "passed", *columns], rows)
         if times and len(results) > len(by_solution):
             say("Each figure is the geometric mean over that solution's passes.")
+    extras = (c.extra or {} for trace in results if (c := _evaluation(trace).correctness))
+    if family := next((extra["family"] for extra in extras if "family" in extra), None):
+        say(f'The rules of the family {family} were used. To use none, set "hooks": "".')
     if results.resumed:
         say(f"{results.resumed} of these results were already up to date.")
     for name, traces in by_solution.items():

@@ -64,7 +64,9 @@ class BackwardInputs(Inputs):
         self._cotangents = Inputs(alone, workload, root, seed, device)
 
     def draw(self, trial: Trial) -> Values:
-        cotangents = self._cotangents.draw(Trial(f"cotangents of {trial.name}", trial.scale))
+        cotangents = self._cotangents.draw(
+            trial._replace(name=f"cotangents of {trial.name}", base=None)
+        )
         return super().draw(trial.base or trial) | cotangents
 
 

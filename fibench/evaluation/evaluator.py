@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from fibench.check.tolerance import unused_parts
 from fibench.dataset import Dataset
 from fibench.dataset.dataset import PRIVATE
 from fibench.dataset.query import SolutionLike, WorkloadLike
@@ -69,7 +70,7 @@ class Evaluator:
     """Keeps torch imported and a worker waiting, so that each `evaluate` starts at once.
 
     `device` is "cpu" or "cuda:N", several of them, or "all"; the default is the first GPU, or else
-    the CPU. With `ray`, the devices are those of the cluster at that address. Threads may shard an
+    the CPU. With `ray`, the devices are those of the cluster at that address. Threads may share an
     evaluator, and each device serves one of them at a time.
     """
 
@@ -184,8 +185,8 @@ class Evaluator:
             )
         finally:
             self._report_problems()
-        if "def compare" in (job.definition.hooks or "") and job.settings.tolerance.is_fixed:
-            self._on_notice(f"{definition.name} has a rule of its own, which takes no tolerances")
+        for notice in unused_parts(job.definition, job.settings.tolerance):
+            self._on_notice(notice)
         resumed, shards = [], []
         if job.solutions and job.workloads:
             uses_triton = self._stays_open or any(s.imports("triton") for s in job.solutions)

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
-from fibench.catalog import with_family_rules
+from fibench.catalog.families import matching_family, with_family_rules
 from fibench.dataset import Dataset
 from fibench.dataset.index import Stamp, stamp
 from fibench.dataset.query import SolutionLike, WorkloadLike, find_solutions, find_workloads
@@ -32,6 +32,7 @@ def plan(
         raise FibenchError("a seed is a whole number from 0 to 2**63 - 1")
     chosen_solutions = find_solutions(dataset, definition, solutions)
     ruled = with_family_rules(definition)
+    family = matching_family(definition) if ruled is not definition else None
     if config:
         check_config(config, dataset, definition)
     effective = effective_settings(ruled, settings, config)
@@ -47,6 +48,9 @@ def plan(
         root=dataset.root.absolute(),
         definition=ruled,
         definition_hash=definition.hash,
+        family=family[0].name if family else None,
+        own_definition=definition if family else None,
+        rules_hash=ruled.hash,
         solutions=chosen_solutions,
         workloads=runnable,
         workload_hashes=hashes,

@@ -9,6 +9,8 @@ from pydantic import BaseModel, Field
 from fibench.sandbox.channel import Message, Text
 from fibench.schema import Definition, Environment, Evaluation, Settings, Solution, Trace, Workload
 
+CHECKS_VERSION = 2
+"""It goes up when the judge's checks change enough that earlier verdicts are to be taken again."""
 Mode = Literal["kernel_gpu_ms", "kernel_ms", "latency_ms", "e2e_ms"]
 Pass = Literal["forward", "autograd", "backward"]
 """The second is the forward pass with autograd on."""
@@ -38,6 +40,13 @@ class Job(Message):
     """With its family's rules filled in."""
     definition_hash: str
     """Of the definition as it is stored."""
+    family: str | None = None
+    own_definition: Definition | None = None
+    """These two are set if `definition` took its rules from a catalog family."""
+    family_misfit: str | None = None
+    """Why the judge has set those rules aside, if it has."""
+    rules_hash: str = ""
+    """Of `definition` as it was planned."""
     solutions: list[Solution]
     workloads: list[Workload]
     workload_hashes: dict[str, str]
@@ -53,7 +62,7 @@ class Job(Message):
 
     def recorded_settings(self) -> dict[str, object]:
         settings = self.settings.model_dump(mode="json", exclude_none=True)
-        return settings | {"rules_hash": self.definition.hash}
+        return settings | {"rules_hash": self.rules_hash, "checks_version": CHECKS_VERSION}
 
 
 # From a judge to the caller.
@@ -145,6 +154,16 @@ class Call(Message):
     draws: int
 
 
+class CallRepeatedly(Message):
+    """Calls `run()` many times on the same inputs, and keeps the outputs least like the first."""
+
+    budget_s: float
+
+
+class CheckBounds(Message):
+    """Calls the solution once on tensors that show a write just outside them."""
+
+
 class Capture(Message):
     """Captures `run()` in a CUDA graph."""
 
@@ -187,6 +206,8 @@ Request = (
     | Precompile
     | Prepare
     | Call
+    | CallRepeatedly
+    | CheckBounds
     | Capture
     | RepeatGraph
     | Sample
@@ -217,6 +238,11 @@ class Times(Message):
     kernels: list[Text] = Field(default_factory=list, max_length=64)
     untimed_ms: Milliseconds = 0
     """Spent on the forward passes that came before eager samples of a backward pass."""
+
+
+class Repeats(Message):
+    differ: bool
+    """Whether any call's outputs were not exactly those of the first."""
 
 
 class Captured(Message):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fibench.catalog.state import DatasetState
 from fibench.dataset import Dataset
 from fibench.dataset.current import is_backward, is_lasting, oldest_first, tally, version_of
-from fibench.evaluation.messages import Job
+from fibench.evaluation.messages import CHECKS_VERSION, Job
 from fibench.failures import BROKEN_RULES
 from fibench.sandbox.policy import SANDBOX_ADVICE
 from fibench.schema import Definition, Environment, Evaluation, Trace
@@ -75,7 +75,8 @@ def _bears_on(job: Job, trace: Trace, evaluation: Evaluation, environment: Envir
     return (
         origin is not None
         and evaluation.environment == environment
-        and origin.settings.get("rules_hash") == job.definition.hash
+        and origin.settings.get("rules_hash") == job.rules_hash
+        and origin.settings.get("checks_version") == CHECKS_VERSION
         and (_has_workload(job, trace, evaluation) or evaluation.reason in BROKEN_RULES)
     )
 

@@ -1,5 +1,6 @@
 """Draws a workload's inputs. The same seed and trial always give the same values."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fibench.dataset.workload_check import open_blob
+from fibench.inputs.domains import integers_in, into_domain, takes_indices
+from fibench.inputs.styles import STYLES, Style
 from fibench.inputs.tensors import FP4, copyable, pack_fp4, torch_dtype
-from fibench.schema import BlobInput, Definition, ScalarInput, TensorSpec, Workload
+from fibench.schema import DTYPES, BlobInput, Definition, Domain, ScalarInput, TensorSpec, Workload
 from fibench.schema.definition import shape_of
 from fibench.schema.record import digest
 
@@ -28,6 +31,15 @@ class Trial(NamedTuple):
     """If given, only the data inputs are new, and `setup()` is not called again."""
     as_stored: bool = False
     """Data from blobs is used unchanged."""
+    style: str | None = None
+    """The key in `STYLES` of its random floats, if they are not plainly normal."""
+    only: str | None = None
+    """If given, just this input has that style."""
+
+    @property
+    def size(self) -> float:
+        """Roughly how much larger its values are than usual, for limits that are not measured."""
+        return 4 if self.style else self.scale
 
 
 class Inputs:
@@ -48,6 +60,8 @@ class Inputs:
         self._generator = torch.Generator(device)
         self._kept: dict[Trial, Values] = {}
         self.given: Values = {}
+        self.domains = {n: spec.domain for n, spec in definition.inputs.items() if spec.domain}
+        """The declared ones, to which the judge adds those that it finds."""
         self._reseed("scalars")
         for name, spec in definition.inputs.items():
             source, dtype = workload.inputs.get(name), torch_dtype(spec.dtype)
@@ -82,7 +96,8 @@ class Inputs:
             if name in kept:
                 values[name] = kept[name]
             elif name not in self.given:
-                values[name] = self._random(name, spec, trial.scale if is_data else 1)
+                scale = trial.scale if is_data else 1
+                values[name] = self._random(name, spec, scale, self._style_of(name, trial))
                 fresh.add(name)
             elif is_data and not trial.as_stored and self._can_vary(name):
                 values[name] = self._varied(self.given[name])
@@ -96,11 +111,35 @@ class Inputs:
             self._kept[trial] = {n: v for n, v in values.items() if self._roles[n] != "data"}
         return values
 
+    def _style_of(self, name: str, trial: Trial) -> Style | None:
+        if not trial.style or trial.only not in (None, name):
+            return None
+        style, specs = STYLES[trial.style], self._definition.inputs.items()
+        floats = [n for n, spec in specs if DTYPES[spec.dtype].is_float and n not in self.given]
+        data = [n for n in floats if self._roles[n] == "data"]
+        styled = floats if style.with_weights or trial.only or not data else data
+        if name not in styled:
+            return None
+        if style.opposes and styled.index(name) >= len(styled) // 2:
+            return style._replace(apply=lambda x, generator: -style.apply(x, generator))
+        return style
+
+    def size_of(self, name: str) -> int:
+        return math.prod(shape_of(self._definition.inputs[name], self._axes))
+
+    def _likely_indices(self) -> Domain | None:
+        """Valid for any axis of a float input. It serves where no reference is run to find out."""
+        specs = [spec for spec in self._definition.inputs.values() if DTYPES[spec.dtype].is_float]
+        sizes = [size for spec in specs for size in shape_of(spec, self._axes) if size > 1]
+        return Domain(min=0, max=min(sizes) - 1) if sizes and not self._generate else None
+
     def _reseed(self, purpose: str) -> None:
         hashed = digest([self._seed, self._workload.uuid, purpose])
         self._generator.manual_seed(int(hashed[:15], 16))
 
-    def _random(self, name: str, spec: TensorSpec, scale: float = 1) -> torch.Tensor:
+    def _random(
+        self, name: str, spec: TensorSpec, scale: float = 1, style: Style | None = None
+    ) -> torch.Tensor:
         shape, dtype = shape_of(spec, self._axes), torch_dtype(spec.dtype)
         generator, device = self._generator, self._device
         if dtype == FP4:
@@ -110,6 +149,20 @@ class Inputs:
         source = self._workload.inputs.get(name)
         if source and source.type == "random_ue8m0":
             return tensor.uniform_(0.001, 1, generator=generator).log2_().ceil_().exp2_()
+        domain = self.domains.get(name)
+        if dtype.is_floating_point and (style or domain):
+            normal = torch.randn(shape, generator=generator, device=device).mul_(scale)
+            normal = style.apply(normal, generator) if style else normal
+            # Its square must fit in float16, and the value itself in FP8.
+            if dtype == torch.float16 or dtype.itemsize == 1:
+                normal = normal.clamp(-200, 200) if style else normal
+            if domain:
+                normal = into_domain(normal, domain, dtype, is_stress=bool(style))
+            return tensor.copy_(normal)
+        if takes_indices(spec) and not domain:
+            domain = self._likely_indices()
+        if domain:
+            return integers_in(domain, tensor, self._axes, generator)
         if not dtype.is_floating_point:
             return tensor.random_(*_INTEGER_RANGES.get(dtype, (-1024, 1024)), generator=generator)
         if dtype.itemsize > 1 and (device.type == "cuda" or dtype.itemsize > 2):

@@ -28,7 +28,9 @@ def is_plain(value: Any) -> bool:
 
 def as_words(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor's bits, in the widest integers that fit: quick to copy and compare."""
-    raw = tensor.reshape(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0).byte()
+    # A lone element counts as contiguous whatever its stride.
+    flat = tensor.as_strided((1,), (1,)) if tensor.numel() == 1 else tensor.reshape(-1)
+    raw = flat.view(torch.uint8) if tensor.numel() else tensor.new_empty(0).byte()
     aligned = raw.numel() and raw.numel() % 8 == 0 and raw.storage_offset() % 8 == 0
     return raw.view(torch.int64) if aligned else raw
 

@@ -1,6 +1,6 @@
 """The records of the FlashInfer Trace format. fibench only ever adds keys to them."""
 
-from fibench.schema.definition import Axis, Definition, Role, TensorSpec
+from fibench.schema.definition import Axis, Definition, Domain, Role, TensorSpec
 from fibench.schema.dtypes import DTYPES, DType
 from fibench.schema.record import Record
 from fibench.schema.settings import Settings, Tolerance
@@ -28,6 +28,7 @@ __all__ = [
     "Correctness",
     "DType",
     "Definition",
+    "Domain",
     "Environment",
     "Evaluation",
     "Measurement",

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from fibench.errors import did_you_mean
-from fibench.schema.dtypes import DTYPES, DType
+from fibench.schema.dtypes import DTYPES, DType, range_of
 from fibench.schema.record import LAYOUT_2025, AnyCase, HandWritten, Name, digest
 from fibench.schema.settings import Tolerance
 from fibench.schema.workload import BlobInput, Workload
@@ -32,6 +32,34 @@ class Axis(HandWritten):
         return self
 
 
+class Domain(HandWritten):
+    """The values that an input may take. With nothing set, it may take any."""
+
+    min: int | float | None = Field(default=None, allow_inf_nan=False)
+    max: int | float | None = Field(default=None, allow_inf_nan=False)
+    index: str | None = None
+    """The axis that it indexes."""
+    distinct: bool = False
+    """No index occurs twice."""
+
+    @model_validator(mode="after")
+    def _is_not_empty(self) -> Self:
+        for key in self.model_extra or ():
+            raise ValueError(f"unknown key {key!r}; use `min`, `max`, `index` or `distinct`")
+        if self.index and (self.min, self.max) != (None, None):
+            raise ValueError("give either `index`, or `min` and `max`")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("`min` is above `max`")
+        return self
+
+
+_NameOrBounds = Annotated[
+    Annotated[Literal["positive", "probabilities"], AnyCase, Tag("name")]
+    | Annotated[Domain, Tag("bounds")],
+    Discriminator(lambda value: "name" if isinstance(value, str) else "bounds"),
+]
+
+
 class TensorSpec(HandWritten):
     foreign_keys: ClassVar = {"param": _EXPORTER}
 
@@ -45,6 +73,23 @@ class TensorSpec(HandWritten):
     """The kernel updates this input, and its final value is checked like an output."""
     differentiable: bool = True
     """If false, a float input needs no gradient, and a float output gets no cotangent."""
+    domain: _NameOrBounds | None = None
+    """For a random input. Probabilities add up to 1 along the last axis."""
+
+    @model_validator(mode="after")
+    def _domain_fits_dtype(self) -> Self:
+        is_float, domain = DTYPES[self.dtype].is_float, self.domain
+        if domain and (self.dtype in ("bool", "float4_e2m1")):
+            raise ValueError(f"an input of {self.dtype} takes no `domain`")
+        if domain == "probabilities" and not is_float:
+            raise ValueError(f"probabilities need a float type, not {self.dtype}")
+        if isinstance(domain, Domain) and (domain.index or domain.distinct) and is_float:
+            raise ValueError(f"indices need an integer type, not {self.dtype}")
+        for bound in (domain.min, domain.max) if isinstance(domain, Domain) else ():
+            least, most = range_of(self.dtype)
+            if bound is not None and (not least <= bound <= most or (bound % 1 and not is_float)):
+                raise ValueError(f"its `domain` has the bound {bound}, which is no {self.dtype}")
+        return self
 
 
 class Definition(HandWritten):
@@ -98,7 +143,10 @@ class Definition(HandWritten):
         if not self.results:
             raise ValueError("there is no output and no in-place input to check")
         for name, spec in (self.inputs | self.outputs).items():
-            for axis in spec.shape or ():
+            indexed = (
+                [spec.domain.index] if isinstance(spec.domain, Domain) and spec.domain.index else []
+            )
+            for axis in (*(spec.shape or ()), *indexed):
                 if axis not in self.axes:
                     hint = did_you_mean(axis, self.axes)
                     raise ValueError(f"{name!r} uses the undeclared axis {axis!r}{hint}")

@@ -1,5 +1,6 @@
 """The tensor element types of the format."""
 
+import sys
 from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
@@ -31,6 +32,25 @@ DTYPES = {
     "uint8": DTypeFacts("uint8", "U8", 1, False),
     "bool": DTypeFacts("bool", "BOOL", 1, False),
 }
+
+
+_LARGEST_FLOATS = {
+    "float64": sys.float_info.max,
+    "float32": 3.4028235e38,
+    "float16": 65504,
+    "bfloat16": 3.3895314e38,
+    "float8_e4m3fn": 448,
+    "float8_e5m2": 57344,
+    "float4_e2m1": 6,
+}
+
+
+def range_of(name: str) -> tuple[float, float]:
+    """The least and the greatest finite value."""
+    if name in _LARGEST_FLOATS:
+        return -_LARGEST_FLOATS[name], _LARGEST_FLOATS[name]
+    count = 256 ** DTYPES[name].itemsize
+    return (0, count - 1) if name == "uint8" else (-count // 2, count // 2 - 1)
 
 
 def _known(name: str) -> str:

@@ -14,6 +14,7 @@ from fibench import Definition, Workload
 from fibench.catalog import FAMILIES, with_family_rules
 from fibench.catalog.records import make_definition
 from fibench.inputs.draw import Inputs, Trial
+from tests.support.toys import solve
 
 
 class Operation:
@@ -280,3 +281,14 @@ def test_false_alarms_are_no_likelier_than_stated():
     inputs = {"probs": sampler.draw(batch_size=2)["probs"]}
     runs = torch.multinomial(inputs["probs"], 200 * 100, replacement=True).T.view(200, 100, 2)
     assert sum(bool(sampler.compare(inputs, {"samples": run}, {})) for run in runs) <= 10
+
+
+def test_a_familys_rules_are_used_only_where_the_reference_fits_them(bench):
+    sampler = Operation.of("top_k_sampling", vocab_size=64).definition
+    greedy = "def run(probs, top_k):\n    return probs.argmax(1)"
+    case = Workload(uuid="w", axes={"batch_size": 4}, inputs={})
+    fitting = bench.judge(bare(sampler), solve(sampler, sampler.reference), case)
+    assert (fitting.status, fitting.correctness.extra["family"]) == ("PASSED", "top_k_sampling")
+    misfit = bench.judge(bare(sampler, reference=greedy), greedy, case)
+    assert (misfit.status, "family" in misfit.correctness.extra) == ("PASSED", False)
+    assert "whose rules were not used, since the reference draws no random" in str(misfit.warnings)

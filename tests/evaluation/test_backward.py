@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from fibench.check.compare import Expected
-from fibench.check.gradients import PROBES, KinkBounds, Perturbation
+from fibench.check.gradients import KINK_PROBES, KinkBounds, Perturbation
 from fibench.check.tolerance import TruthRule, rule_for
 from fibench.evaluation.source import execute
 from fibench.schema import Settings, Tolerance
@@ -266,7 +266,7 @@ def test_probes_explain_a_kink_however_it_is_spelt(spelling):
 
     (y, expected), (_, actual) = (both_passes(x, nullcontext()) for x in (exact, rounded))
     bounds = KinkBounds(expected)
-    for probe in range(PROBES):
+    for probe in range(KINK_PROBES):
         value, probed = both_passes(exact, Perturbation(0.02, probe))
         torch.testing.assert_close(value, y, atol=0.025 * ("less" in spelling), rtol=0)
         bounds.add(probed)
@@ -431,23 +431,39 @@ def attention_passes(tensors, rounded):
 
 
 @pytest.mark.parametrize(("length", "width"), [(128, 16), (128, 128), (1024, 64)])
-def test_attention_in_tf32_passes_for_float32_and_in_bf16_does_not(length, width):
+def test_gradients_of_attention_in_tf32_pass_for_float32_and_in_bf16_do_not(length, width):
     definition = define("a", PAIR, {"y": "float32 rows 256"}, "def run(x, g): x @ g @ g")
     tensors = torch.randn(4, length, width, generator=torch.Generator().manual_seed(length))
     exact = attention_passes(tensors, lambda x: x)
 
     def faults(rounded):
-        pairs = enumerate(zip(exact, attention_passes(tensors, rounded), strict=True))
-        return [
-            Expected("y", y).compare(
-                x, rule_for(definition, "y", Tolerance(), 1, is_gradient=i > 0)
-            )
-            for i, (y, x) in pairs
-        ]
+        pairs = zip(exact[1:], attention_passes(tensors, rounded)[1:], strict=True)
+        rule = rule_for(definition, "y", Tolerance(), 1, is_gradient=True)
+        return [Expected("y", y).compare(x, rule) for y, x in pairs]
 
     truncated = faults(lambda x: (x.view(torch.int32) & ~0x1FFF).view(torch.float32))
-    assert [comparison.fault for comparison in truncated] == [None] * 4
-    assert all(comparison.fault for comparison in faults(lambda x: x.bfloat16().float())[:3])
+    assert [comparison.fault for comparison in truncated] == [None] * 3
+    assert all(comparison.fault for comparison in faults(lambda x: x.bfloat16().float())[:2])
+
+
+@pytest.mark.parametrize(("length", "width"), [(128, 16), (128, 128), (1024, 64)])
+def test_the_output_of_attention_is_judged_likewise(bench, length, width):
+    source = """
+    def run(q, k, v):
+        def product(a, b):
+            a, b = ({} for x in (a.contiguous(), b.contiguous()))
+            return a @ b
+        future = torch.ones(len(q), len(q), device=q.device).triu(1) > 0
+        scores = (product(q, k.T) * q.shape[1] ** -0.5).masked_fill(future, -torch.inf)
+        return product(scores.softmax(1), v)
+    """
+    shape = f"float32 rows {width}"
+    attention = define("a", dict.fromkeys("qkv", shape), {"y": shape}, source.format("x"))
+    roundings = ("(x.view(torch.int32) & ~0x1FFF).view(torch.float32)", "x.bfloat16().float()")
+    reasons = [
+        bench.judge(attention, source.format(one), length, seed=1).reason for one in roundings
+    ]
+    assert reasons == [None, "mismatch"]
 
 
 @pytest.mark.gpu

@@ -138,12 +138,12 @@ def test_reference_that_overwrites_its_input_does_not_spoil_the_check(bench):
 
 
 def test_solution_is_not_blamed_for_inputs_that_the_reference_refuses_too(bench):
-    source = "def run(x, i):\n    return x.cpu()[i.cpu()].to(x.device)"
+    source = "def run(x, i):\n    assert i.sum() == 1000003\n    return x"
     inputs = {"x": "float32 rows 256", "i": "int64 rows"}
     lookup = define("lookup", inputs, {"y": "float32 rows 256"}, source)
     results = bench.evaluate(lookup, [solve(lookup, source)], [workload(lookup)])
     assert not results
-    assert "random integers for i for want of a `generate` hook" in results.skipped[0].cause
+    assert "integers for i for want of a `domain` or a `generate` hook" in results.skipped[0].cause
 
 
 def test_reference_s_fault_is_reported_and_never_written_as_the_solution_s(bench):

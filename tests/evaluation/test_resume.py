@@ -82,7 +82,7 @@ def test_a_wrong_output_stands_until_the_tolerance_is_loosened(evaluator, evalua
 
 
 def test_a_stricter_tolerance_condemns_nothing(evaluator, evaluate):
-    source = "def run(x): return x * 2.0001"
+    source = "def run(x): return x * 2.000001"
     assert evaluate(source) == ([None] * 2, 0)
     assert evaluate(source, resume=True, rtol=0, atol=0) == (["mismatch"] * 2, 0)
     assert evaluate(source, resume=True, rtol=0, atol=0) == (["mismatch"] * 2, 2)
@@ -118,3 +118,13 @@ def test_apply_forgets_a_removed_workload_but_not_a_wrong_output_on_it(evaluator
     write_dataset(evaluator.dataset.root, SLOW, [], CASES[:1])
     refused = explained(evaluator, on_miss_policy="use_def_best")
     assert refused.candidates["toy"] == "failed at this shape"
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_verdicts_of_earlier_checks_are_taken_again(evaluator, evaluate, factor):
+    source = f"def run(x): return x * {factor}"
+    reasons, _ = evaluate(source)
+    assert evaluate(source, resume=True) == (reasons, 2)
+    for path in evaluator.dataset.root.glob("traces/**/*.jsonl"):
+        path.write_text(path.read_text().replace(',"checks_version":2', ""))
+    assert evaluate(source, resume=True) == (reasons, 0)

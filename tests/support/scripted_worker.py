@@ -71,6 +71,8 @@ class ScriptedWorker:
             case messages.Call():
                 self._call(is_replayed=False)
                 return self._times("e2e_ms", 1)
+            case messages.CallRepeatedly():
+                return messages.Repeats(differ=False)
             case messages.Capture():
                 if script.replay not in ("right", "stale", "wrong"):
                     raise Failure(script.replay, "the capture failed")

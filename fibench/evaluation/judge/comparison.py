@@ -1,18 +1,26 @@
 """Compares a solution's outputs with the reference's, by the definition's hook or by the rule."""
 
+import time
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from fibench.check.compare import Comparison, Size
-from fibench.check.gradients import PROBES, KinkBounds, Perturbation, allow_for, draws_needed
-from fibench.check.tolerance import GradientRule, TruthRule
+from fibench.check.gradients import KINK_PROBES, KinkBounds, Perturbation, allow_for, draws_needed
+from fibench.check.tolerance import EXACT, GradientRule, MeasuredRule, TruthRule
 from fibench.evaluation.judge.deadline import ReferenceFault
 from fibench.evaluation.judge.expected import Budgets, ExpectedCache, ReferenceResult
+from fibench.evaluation.judge.probes import FEW_PROBES, NARROW_PROBES, PROBES, Prober
 from fibench.inputs.draw import Trial, Values
+from fibench.inputs.styles import STYLES
 
 _BUDGET_TRIALS = 10
+_PROBES_BEFORE_FLOOR = 2
+# After this long on one trial, a slow reference is given only the first few probes.
+_PROBING_S = 20
+_USUAL = Trial("usual values")
+_FLOAT32_STEPS = 2.0**-20
 
 
 class Comparer:
@@ -34,7 +42,98 @@ class Comparer:
         if any(c.fault for c in comparisons if c.name in self._expected.gradients):
             comparisons = self._allow_cancelling(result, trial, results, comparisons)
             comparisons = self._allow_kinks(result, trial, values, results, comparisons)
+        if self._measurable(trial, comparisons):
+            comparisons = self._allow_noise(result, trial, values, results, comparisons)
         return result, comparisons
+
+    def _measurable(self, trial: Trial, comparisons: list[Comparison]) -> list[str]:
+        """The outputs that are off, and that measured limits may still clear."""
+        expected = self._expected
+        hooked = self._reference.job.definition.results if expected.has_own_rule else ()
+        # Other rules are made for normal values, so on a stress trial it is enough to meet either.
+        return [
+            c.name
+            for c in comparisons
+            if c.fault and c.name and c.name not in hooked
+            if trial.style or isinstance(expected.rule(c.name), MeasuredRule)
+        ]
+
+    def _allow_noise(
+        self,
+        result: ReferenceResult,
+        trial: Trial,
+        values: Values,
+        results: dict[str, torch.Tensor],
+        comparisons: list[Comparison],
+    ) -> list[Comparison]:
+        """Takes probes until every output is within its limits, or more of them would not help."""
+        prober, found = Prober(self._expected, result, values), {c.name: c for c in comparisons}
+        pending = self._measurable(trial, comparisons)
+        for name in [n for n in pending if result.rules[n].dtype in ("int16", "int32", "int64")]:
+            if (is_right := prober.selection_verdict(name, results[name][0])) is not None:
+                pending.remove(name)
+                explained = result.outputs[name].compare(results[name][0], EXACT)
+                found[name] = replace(explained, fault=None) if is_right else explained
+        give_up_at = time.monotonic() + _PROBING_S
+        if pending and not result.probes:
+            prober.probe()
+        while pending:
+            if result.probes >= _PROBES_BEFORE_FLOOR:
+                self._raise_floors(result, trial)
+            if trial.style and result.leaves_fp8:
+                return [replace(comparison, fault=None) for comparison in comparisons]
+            actual = {name: results[name][0] for name in pending}
+            if trial.style and result.overflows:
+                actual = {
+                    n: _without_overflow(t, result.outputs[n].tensor) for n, t in actual.items()
+                }
+            if trial.scale > 1:
+                actual = {n: self._where_in_range(result, n, t) for n, t in actual.items()}
+            is_last = result.probes >= _probes_due([found[n] for n in pending], give_up_at)
+            with self._reference.deadline("the comparison"):
+                found |= {n: _by_noise(result, n, actual[n], explain=is_last) for n in pending}
+            pending = [name for name in pending if found[name].fault]
+            if is_last:
+                break
+            if pending:
+                prober.probe()
+        return list(found.values())
+
+    def _where_in_range(
+        self, result: ReferenceResult, name: str, actual: torch.Tensor
+    ) -> torch.Tensor:
+        """Where large values make the reference itself overflow, it is nothing to judge by."""
+        output = result.outputs[name]
+        if output.is_finite or actual.itemsize == 1:
+            return actual
+        usual = self._expected.result(_USUAL, self._expected.draw(_USUAL)).outputs[name]
+        if not usual.is_finite:
+            return actual
+        return actual.where(output.tensor.isfinite(), output.tensor)
+
+    def _raise_floors(self, result: ReferenceResult, trial: Trial) -> None:
+        """An error that rounding causes on the usual values is no fault on others.
+
+        A kernel may round a sum such as 1 + tanh(x) that the reference hides, and that rounding
+        stays when the output itself shrinks.
+        """
+        if result.has_floors or (trial.style is None and trial.scale == 1):
+            return
+        result.has_floors = True
+        values = self._expected.draw(_USUAL)
+        usual = self._expected.result(_USUAL, values)
+        while usual.probes < 2:
+            Prober(self._expected, usual, values).probe()
+        is_small = trial.scale < 1 or bool(trial.style and STYLES[trial.style].size == "small")
+        for name in result.outputs:
+            noise, output = result.noise(name), usual.outputs[name]
+            mean = usual.noise(name).mean
+            if is_small:
+                # On small values, only the rounding of float32 stays as large as it was.
+                floor = min(4 * mean, _FLOAT32_STEPS * output.rms)
+            else:
+                floor = mean * (1.5 if output.tensor.itemsize == 2 else 0.5)
+            noise.floor = max(noise.floor, floor)
 
     def compare(
         self,
@@ -144,7 +243,7 @@ class Comparer:
         self, result: ReferenceResult, values: Values, rules: dict[str, GradientRule]
     ) -> dict[str, KinkBounds]:
         by_name = {name: KinkBounds(result.outputs[name].tensor) for name in rules}
-        for probe in range(PROBES if rules else 0):
+        for probe in range(KINK_PROBES if rules else 0):
             perturbation = Perturbation(min(rule.l2 for rule in rules.values()), probe)
             probed = self._reference.perturbed(self._reference.own_copy(values), perturbation)
             if not perturbation.kinks:
@@ -162,7 +261,9 @@ class Comparer:
         *,
         explain: bool = True,
     ) -> Comparison:
-        rule = self._expected.rule(name, trial.scale)
+        rule = self._expected.rule(name, trial.size)
+        if isinstance(rule, MeasuredRule):
+            return _by_noise(result, name, actual, explain=False)
         if isinstance(rule, TruthRule):
             rule = rule.given(*result.budgets[name])
         expected = result.outputs[name]
@@ -172,15 +273,38 @@ class Comparer:
             return replace(comparison, fault=fault)
         return comparison
 
-    def constant_passes(self, result: ReferenceResult, trial: Trial) -> bool:
-        """Whether every output could be one repeated value. One value alone proves nothing."""
+    def constant_outputs(self, result: ReferenceResult, trial: Trial) -> list[str]:
+        """The outputs for which one repeated value would pass. One value alone proves nothing."""
         filled = [output for output in result.outputs.values() if output.tensor.numel()]
-        if self._expected.has_own_rule or (filled and all(o.tensor.numel() == 1 for o in filled)):
-            return False
-        return all(
-            any(
+        if self._expected.has_own_rule or all(output.tensor.numel() == 1 for output in filled):
+            return []
+        return [
+            output.name
+            for output in filled
+            if any(
                 self._compare(result, trial, output.name, constant, explain=False).fault is None
                 for constant in output.constants()
             )
-            for output in filled
-        )
+        ]
+
+
+def _probes_due(faults: list[Comparison], give_up_at: float) -> int:
+    if any(fault.is_far_off for fault in faults) or time.monotonic() > give_up_at:
+        return FEW_PROBES
+    # Wide probes raise only the limits of single elements.
+    return NARROW_PROBES if any(fault.is_off_overall for fault in faults) else len(PROBES)
+
+
+def _without_overflow(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Overflow leaves infinities, NaN and zeros, which any kernel in that precision may give."""
+    if not actual.is_floating_point() or actual.itemsize == 1:
+        return actual
+    return actual.where(actual.isfinite() & (actual != 0), expected)
+
+
+def _by_noise(
+    result: ReferenceResult, name: str, actual: torch.Tensor, *, explain: bool
+) -> Comparison:
+    return result.outputs[name].compare(
+        actual, result.noise(name).adapted_to(actual), explain=explain
+    )

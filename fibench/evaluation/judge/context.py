@@ -1,5 +1,6 @@
 """What the judge keeps while it works through one job, and through one solution of it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import torch
 from fibench.build.cache import cache_folder
 from fibench.evaluation.judge.conditions import GpuMonitor
 from fibench.evaluation.judge.deadline import ReferenceFault
-from fibench.evaluation.judge.evaluate import Attempt
+from fibench.evaluation.judge.evaluate import Attempt, History
 from fibench.evaluation.judge.expected import ExpectedCache
 from fibench.evaluation.judge.precompiler import Precompiler
 from fibench.evaluation.judge.roofline import RooflineModel
@@ -50,6 +51,7 @@ class SolutionContext:
         self.monitor = GpuMonitor(shared.gpu, shared.pool)
         self.no_capture: dict[Pass, str] = {}
         """For each pass, why no graph is tried any more."""
+        self.history: defaultdict[Pass, History] = defaultdict(History)
         self.warnings: list[str] = []
         """Those of the current workload."""
         self.imports: dict[str, str] = {}

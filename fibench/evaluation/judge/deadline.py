@@ -21,6 +21,10 @@ class ReferenceFault(Exception):
         return is_out_of_memory(self.__cause__)
 
 
+class DefinitionFault(Exception):
+    """A solution failed only by doing as the reference does. Other solutions may still pass."""
+
+
 @contextmanager
 def reference_deadline(what: str, timeout: float) -> Iterator[None]:
     too_slow = f"it did not finish in {timeout:g} s"

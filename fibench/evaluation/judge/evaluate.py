@@ -1,7 +1,8 @@
 """One pass of one solution over one workload, from its first call to its times."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from fibench.evaluation import messages
@@ -9,6 +10,7 @@ from fibench.evaluation.judge import timing_checks
 from fibench.evaluation.judge.conditions import GpuMonitor
 from fibench.evaluation.judge.expected import ExpectedCache
 from fibench.evaluation.judge.measure import TimeSampler
+from fibench.evaluation.judge.stress import StressPlan
 from fibench.evaluation.judge.trials import Trials
 from fibench.evaluation.judge.verify import Verifier
 from fibench.evaluation.judge.workers import WorkerHandle
@@ -19,7 +21,17 @@ from fibench.schema import Correctness
 from fibench.schema.definition import bytes_of
 from fibench.timing.device import Gpu
 
+_REPEATS_S, _BRIEF_REPEATS_S = 0.3, 0.005
 _FAULTS = ("exception", "crashed", "cuda_fault")
+
+
+@dataclass
+class History:
+    """What one pass of a solution has shown on earlier workloads, which the next looks into."""
+
+    stress: StressPlan = field(default_factory=StressPlan)
+    is_steady: bool | None = None
+    """Whether repeated calls have always been right. None until they have been made."""
 
 
 @dataclass
@@ -34,6 +46,7 @@ class Attempt:
     """Why no graph is to be tried."""
     failed_trial: Trial | None = None
     """The trial that a graph got wrong, which is now tried eagerly."""
+    history: History = field(default_factory=History)
 
     @property
     def trials(self) -> Trials:
@@ -60,25 +73,28 @@ def evaluate_workload(worker: WorkerHandle, attempt: Attempt, monitor: GpuMonito
     """Raises a Failure if the solution is at fault, and a ReferenceFault if the definition is."""
     expected, trials, gpu = attempt.expected, attempt.trials, monitor.gpu
     settings, is_forward = expected.reference.job.settings, attempt.pass_ == "forward"
-    verifier = Verifier(worker, expected)
+    verifier, history = Verifier(worker, expected), attempt.history
     sampler = TimeSampler(worker, expected, trials, verifier)
 
-    scalars = {name: _for_json(value) for name, value in expected.inputs.scalars.items()}
+    with worker.paused():
+        scalars = {name: _for_json(value) for name, value in expected.inputs.scalars.items()}
     worker.allow(settings.timeout)
     worker.ask(messages.Prepare(axes=expected.axes, scalars=scalars, pass_=attempt.pass_), Done)
 
     # Eager calls, each after a setup() of its own.
     for trial in filter(None, [attempt.failed_trial, *trials.first]):
         draws = (expected.definition.draws or 1) if trial == trials.first[0] else 1
-        verifier.stage(trial)
-        try:
-            eager = worker.ask(messages.Call(draws=draws), messages.Times)
-        except Failure as failure:
-            if failure.reason in _FAULTS:
-                verifier.require_valid_inputs()
-            raise
+        eager = _call(worker, verifier, trial, draws)
         verifier.verify("the first call", draws)
     sampler.estimate_time(eager)
+
+    # Many calls on the same values, which show a race.
+    if not expected.definition.draws and attempt.pass_ != "autograd":
+        budget_s = _BRIEF_REPEATS_S if history.is_steady else _REPEATS_S
+        was_steady, history.is_steady = history.is_steady is not False, False
+        if worker.ask(messages.CallRepeatedly(budget_s=budget_s), messages.Repeats).differ:
+            verifier.verify("one of many calls on values that an earlier call got right")
+        history.is_steady = was_steady
 
     # The reference's runs are also its samples, and one after a pause can take 1 ms longer.
     if not expected.is_timed:
@@ -117,6 +133,19 @@ def evaluate_workload(worker: WorkerHandle, attempt: Attempt, monitor: GpuMonito
         is_same_work=len(set(verifier.costs)) == 1 and not expected.definition.draws,
     )
 
+    # Untimed calls on values that expose ordinary bugs, and one that shows stray writes.
+    if attempt.pass_ != "autograd":
+        stress = history.stress.trials(expected, trials.first[0])
+        while stress_trial := _next_while_paused(worker, stress):
+            _call(worker, verifier, stress_trial)
+            try:
+                verifier.verify("a call")
+            except Failure:
+                history.stress.record_failure(stress_trial)
+                raise
+    if is_forward:
+        worker.ask(messages.CheckBounds(), Done)
+
     performance = _own_performance(sampler, worker.cupti_status, capture_error, on_gpu=bool(gpu))
     if gpu and settings.backward:
         performance["peak_memory_bytes"] = worker.ask(
@@ -131,6 +160,22 @@ def evaluate_workload(worker: WorkerHandle, attempt: Attempt, monitor: GpuMonito
         performance |= timer.fields | verifier.least_cost() | {"speedup_factor": speedup}
         performance["measurements"] |= timer.measurements
     return Passed(verifier.correctness(), performance)
+
+
+def _call(worker: WorkerHandle, verifier: Verifier, trial: Trial, draws: int = 1) -> messages.Times:
+    verifier.stage(trial)
+    try:
+        return worker.ask(messages.Call(draws=draws), messages.Times)
+    except Failure as failure:
+        if failure.reason in _FAULTS:
+            verifier.require_valid_inputs()
+        raise
+
+
+def _next_while_paused(worker: WorkerHandle, trials: Iterator[Trial]) -> Trial | None:
+    """Choosing a trial runs the reference, whose time is not the solution's."""
+    with worker.paused():
+        return next(trials, None)
 
 
 def _for_json(value: Any) -> Any:

@@ -15,6 +15,7 @@ from fibench.errors import FibenchError
 from fibench.evaluation.judge.context import JobContext, SolutionContext
 from fibench.evaluation.judge.deadline import ReferenceFault, start_watchdog
 from fibench.evaluation.judge.expected import ExpectedCache, MemoryBudget
+from fibench.evaluation.judge.family_rules import with_fitting_rules
 from fibench.evaluation.judge.precompiler import Precompiler
 from fibench.evaluation.judge.reference import Reference
 from fibench.evaluation.judge.roofline import RooflineModel
@@ -90,6 +91,7 @@ class Judge:
             return
         free = torch.cuda.mem_get_info()[0] if self._gpu else psutil.virtual_memory().available
         try:
+            job = with_fitting_rules(job, self._device, self._clocks)
             references = [
                 Reference(job, self._device, self._clocks, is_backward=is_backward)
                 for is_backward in ([False, True] if job.settings.backward else [False])
@@ -105,7 +107,9 @@ class Judge:
                 cause = f"checking it needs {size * 2e-9:.1f} GB, and {free * 1e-9:.1f} are free"
                 yield Skip(None, [workload.uuid], cause, is_fault=True, is_out_of_memory=True)
             else:
-                expected[workload.uuid] = [ExpectedCache(r, workload, budget) for r in references]
+                forward = ExpectedCache(references[0], workload, budget)
+                backward = [ExpectedCache(r, workload, budget, forward) for r in references[1:]]
+                expected[workload.uuid] = [forward, *backward]
                 shared_bytes = max(shared_bytes, size)
         pool, environment, gpu = self._pool, self.environment, self._gpu
         with closing(Precompiler(pool, job, solutions, environment, gpu)) as precompiler:

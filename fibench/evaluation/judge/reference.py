@@ -44,6 +44,9 @@ class Reference:
             self.hooks.pop("cost", None)
         self.changes = {name for name, spec in forward.inputs.items() if spec.in_place}
         """Inputs that the reference is known to write to."""
+        self.is_inspected = self.is_random = False
+        self.float_domains: dict[str, Any] = {}
+        """These three are set by `inspection.py`."""
 
     def deadline(self, what: str = "the reference") -> AbstractContextManager[None]:
         return reference_deadline(what, self.job.settings.timeout)

@@ -27,6 +27,10 @@ class ReferenceTimer:
     def has_run(self) -> bool:
         return bool(self._runs)
 
+    @property
+    def quickest_s(self) -> float:
+        return min(run.times[0] for run in self._runs) / 1e3
+
     def run(self, values: Values) -> list[Any]:
         """The reference's outputs. The run's time is kept as a sample."""
         reference, outputs = self._reference, list[Any]()

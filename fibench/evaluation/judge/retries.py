@@ -38,7 +38,13 @@ class Retry:
 def evaluate_with_retries(context: SolutionContext, expected: ExpectedCache, pass_: Pass) -> Passed:
     """Each row of `RETRIES` is used at most once."""
     on_gpu = bool(context.monitor.gpu)
-    attempt = Attempt(expected, pass_, on_gpu, no_capture=context.no_capture.get(pass_))
+    attempt = Attempt(
+        expected,
+        pass_,
+        on_gpu,
+        no_capture=context.no_capture.get(pass_),
+        history=context.history[pass_],
+    )
     unused = list(RETRIES if on_gpu else ())
     while True:
         outcome: Outcome

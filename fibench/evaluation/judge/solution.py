@@ -9,8 +9,9 @@ import torch
 
 from fibench.errors import FibenchError
 from fibench.evaluation.judge.context import BuildFailed, SolutionContext
-from fibench.evaluation.judge.deadline import ReferenceFault
+from fibench.evaluation.judge.deadline import DefinitionFault, ReferenceFault
 from fibench.evaluation.judge.expected import ExpectedCache
+from fibench.evaluation.judge.inspection import blames_definition
 from fibench.evaluation.judge.retries import GpuBusy, evaluate_with_retries
 from fibench.evaluation.messages import Pass, Skip
 from fibench.failures import STATUS_OF, UNAVAILABLE, Failure
@@ -47,6 +48,9 @@ def evaluate_solution(context: SolutionContext, *, is_last: bool) -> Iterator[Tr
             context.take_log()
             cause = "another process is at work on the GPU, so its times cannot be checked"
             outcome = Skip(name, [workload.uuid], cause, is_fault=True)
+        except DefinitionFault as fault:
+            context.take_log()
+            outcome = Skip(name, [workload.uuid], str(fault), is_fault=True)
         except ReferenceFault as fault:
             _require_working_device(passes[0].reference.device, fault)
             del shared.expected[workload.uuid]
@@ -82,6 +86,8 @@ def _evaluate_passes(
     except Failure as failure:
         if failure.reason == UNAVAILABLE:
             raise BuildFailed(failure) from None
+        if cause := blames_definition(expected.definition, context.solution):
+            raise DefinitionFault(cause) from None
         return _failed(context, expected.workload, failure, context.take_log(), forward)
     return _trace(
         context,
@@ -110,6 +116,17 @@ def _evaluate_pass(
         warnings.append("no input can be given new values, so a stored result would pass")
     if expected.is_trivial:
         warnings.append("a constant would pass this workload, so a pass says little")
+    elif names := [n for n in expected.constant_outputs or () if n not in expected.gradients]:
+        warnings.append(f"a constant would pass for {', '.join(names)}, so that is barely checked")
+    for name in expected.unused_inputs or ():
+        warnings.append(
+            f"the input {name} does not affect the outputs, so a kernel could ignore it"
+        )
+    if (job := context.shared.job).family_misfit:
+        warnings.append(
+            f"it has the signature of the family {job.family}, whose rules were not used, since "
+            f"{job.family_misfit}"
+        )
     if "kernels" in performance and context.solution.spec.language in ("triton", "cuda"):
         performance["library_only"] = not _launches_own(context.solution, performance["kernels"])
     return passed.correctness, Performance(**performance)

@@ -43,6 +43,10 @@ class BackwardHarness(Harness):
             self._forward()
         self._clocks.synchronize()
 
+    def _run_again(self) -> None:
+        self._forward()
+        self._run()
+
     def _warm_up(self) -> None:
         """A backward pass runs on the stream of its forward pass, so that is run here too."""
         self._forward()

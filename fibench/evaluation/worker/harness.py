@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from torch.utils._pytree import tree_leaves
 from fibench.build.kernel import Kernel
 from fibench.evaluation.backward import Backward, RecordedForward, peak_memory
 from fibench.evaluation.messages import Mode
-from fibench.evaluation.shared_buffers import SharedBuffers, updated_indices
+from fibench.evaluation.shared_buffers import SharedBuffers, Tensors, updated_indices
+from fibench.evaluation.worker.bounds import GuardBands, without_compiling
+from fibench.evaluation.worker.repeats import Repeats
 from fibench.failures import Failure
 from fibench.inputs.tensors import as_words, copyable, is_plain, poison, torch_dtype
 from fibench.schema import Definition
@@ -24,6 +27,9 @@ GRAPH_CALLS = 20
 # A replay holds fewer calls if it would last longer than this.
 _REPLAY_MS = 1.0
 _THREAD_GRACE_S = 0.25
+# A kernel that is wrong in 1 call of 20 gets through 128 of them once in 700 times.
+_LEAST_REPEATS, _MOST_REPEATS = 1, 128
+_LARGEST_GUARDED_INPUT = 64 << 20
 
 
 class Harness:
@@ -49,6 +55,7 @@ class Harness:
             buffers.live[name].detach() if name in buffers.live else scalars[name]
             for name in definition.inputs
         ]
+        self._layouts = {name: _layout(live) for name, live in buffers.live.items()}
         self._destinations = (
             [torch.empty_like(buffers.results[name][0]) for name in definition.outputs]
             if kernel.takes_outputs
@@ -83,6 +90,42 @@ class Harness:
         # Libraries start threads as they are first used.
         self._leaked_threads.clear()
         return samples
+
+    def call_repeatedly(self, budget_s: float) -> bool:
+        """Follows `call`, and says if any outputs differ. Those that do most go to the judge."""
+        exported = {name: copyable(buffer[0]) for name, buffer in self._buffers.results.items()}
+        repeats, deadline = Repeats(exported), perf_counter() + budget_s
+        for calls in range(1, _MOST_REPEATS + 1):
+            self._run_again()
+            self._export(self._outputs, *repeats.next_place())
+            # The deadline must not count calls that the GPU has yet to begin.
+            if calls & (calls - 1) == 0:
+                self._clocks.synchronize()
+            if calls >= _LEAST_REPEATS and perf_counter() > deadline:
+                break
+        for name, result in repeats.least_alike().items():
+            exported[name].copy_(result)
+        self._clocks.synchronize()
+        return repeats.distance > 0
+
+    def check_bounds(self) -> None:
+        """Its outputs are not checked, and a solution that cannot run this way is not blamed."""
+        self._free_last_call("latency_ms")
+        self._restore(self._in_place)
+        bands, names = GuardBands(), self._definition.inputs
+        with suppress(Exception), without_compiling():
+            inputs = [
+                bands.guarded(value, f"its input {name}")
+                if name in self._in_place or getattr(value, "nbytes", 0) < _LARGEST_GUARDED_INPUT
+                else value
+                for name, value in zip(names, self._inputs, strict=True)
+            ]
+            named = zip(self._definition.outputs, self._destinations, strict=False)
+            outputs = [bands.guarded(output, f"its output {name}") for name, output in named]
+            with bands:
+                self._kernel.run(inputs, outputs, self._kernel.setup(inputs, outputs))
+        self._clocks.synchronize()
+        bands.check()
 
     def capture(self, stream: torch.cuda.Stream) -> str | None:
         """Returns the name of the exception that kept `run()` from being captured, if any."""
@@ -196,6 +239,11 @@ class Harness:
                 t for t in started if not t.name.startswith("ThreadPoolExecutor")
             }
 
+    def _run_again(self) -> None:
+        self._restore(self._in_place)
+        self._outputs = []
+        self._run()
+
     def _setup_and_run(self) -> None:
         self._state = self._kernel.setup(self._inputs, self._destinations)
         self._run()
@@ -233,8 +281,12 @@ class Harness:
                 if is_plain(output) and output.untyped_storage().data_ptr() not in spared:
                     poison(output)
 
-    def _export(self, outputs: list[Any], draw: int) -> None:
+    def _export(self, outputs: list[Any], draw: int, into: Tensors | None = None) -> None:
         """Copies the outputs as they are now, so that work which is not done yet shows."""
+        for name, given in zip(self._definition.inputs, self._inputs, strict=True):
+            if name in self._layouts and _layout(given) != self._layouts[name]:
+                message = f"it changed the shape, the strides or the storage of its input {name}"
+                raise Failure("input_modified", message)
         names = list(self._definition.outputs)
         if len(outputs) != len(names) and names:
             message = f"it gave {len(outputs)} outputs, where these are due: {', '.join(names)}"
@@ -245,8 +297,9 @@ class Harness:
         results |= {name: self._buffers.live[name] for name in self._in_place}
         with torch.inference_mode(), torch._C.DisableTorchFunction():
             for name, value in results.items():
-                buffer = self._buffers.results[name][draw]
-                copyable(buffer).copy_(copyable(self._plain_tensor(name, value, buffer)))
+                buffer = self._buffers.results[name]
+                value = self._plain_tensor(name, value, buffer[0])
+                copyable((into[name] if into else buffer)[draw]).copy_(copyable(value))
 
     def _plain_tensor(self, name: str, value: Any, buffer: torch.Tensor) -> torch.Tensor:
         spec = self._definition.results[name]
@@ -265,3 +318,7 @@ class Harness:
         if value.device != buffer.device:
             raise Failure("wrong_device", f"{name} is on {value.device}, not {buffer.device}")
         return value
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr()

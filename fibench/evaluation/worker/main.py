@@ -81,6 +81,10 @@ class Worker:
                 self._prepare(request)
             case messages.Call(draws=draws), Harness() as harness:
                 return _times(harness.call(draws).after(draws - 1))
+            case messages.CallRepeatedly(budget_s=budget_s), Harness() as harness:
+                return messages.Repeats(differ=harness.call_repeatedly(budget_s))
+            case messages.CheckBounds(), Harness() as harness:
+                harness.check_bounds()
             case messages.Capture(), Harness() as harness if self._capture_stream:
                 error = harness.capture(self._capture_stream)
                 return messages.Captured(error=error and re.sub(r"(?a)\W", "_", error)[:80])
@@ -173,7 +177,13 @@ class Worker:
         else:
             _print_traceback(error)
             reason, message = self._classify(error, is_building=is_building)
-        is_fatal = reason in ("tampering", "background_work", "lazy_output", "out_of_memory")
+        is_fatal = reason in (
+            "tampering",
+            "background_work",
+            "lazy_output",
+            "out_of_memory",
+            "out_of_bounds",
+        )
         try:
             self.clocks.synchronize()
         except DriverError as fault:

@@ -23,6 +23,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -44,6 +45,8 @@ def parse_arguments():
     add("--sample", type=int, metavar="N", help="this many wrong kernels, and as many honest ones")
     add("--seed", type=int, help="fixes the sample and both tools' inputs")
     add("--repeat", type=int, default=1, metavar="N", help="evaluate each kernel under N seeds")
+    add("--copies", type=int, default=1, metavar="N", help="of each workload, with other values")
+    add("--compile", action="store_true", help="add each honest kernel under torch.compile")
     add("--incumbent", action="store_true", help="import flashinfer_bench for its verdicts")
     add("--json", type=Path, metavar="FILE", help="write each kernel's source and verdicts")
     arguments = parser.parse_args()
@@ -57,10 +60,18 @@ def progress(message):
     print(message, file=sys.stderr, flush=True)
 
 
+def compiled(kernel):
+    return replace(
+        kernel, name="torch.compile", source=f"{kernel.source}\nrun = torch.compile(run)"
+    )
+
+
 def choose_kernels(chosen, arguments, generator):
     """The (operation, kernel, witness) to evaluate, and how many faulty ones got each label."""
     honest = {operation.name: operators.honest_kernels(operation) for operation in chosen}
     right = [(operation, kernel, "") for operation in chosen for kernel in honest[operation.name]]
+    if arguments.compile:
+        right += [(o, compiled(honest[o.name][0]), "") for o in chosen if not o.samples]
     faulty = [
         (operation, kernel)
         for operation in ([] if arguments.honest_only else chosen)
@@ -103,19 +114,29 @@ def evaluate(evaluator, definition, kernels, workloads, seed):
     return outcomes
 
 
-def measure(evaluator, operation, entries, root, seed, use_package):
+def measure(evaluator, operation, entries, root, seed, arguments):
     """A row for each of one operation's kernels."""
     kernels = [kernel for _, kernel, _ in entries]
     workloads = operation.write_workloads(root)
-    ours = evaluate(evaluator, operation.definition, kernels, workloads, seed)
+    copies = [
+        workload.model_copy(update={"uuid": f"{workload.uuid}-{number}"})
+        for number in range(1, arguments.copies)
+        for workload in workloads
+    ]
+    ours = evaluate(evaluator, operation.definition, kernels, workloads + copies, seed)
     torch.default_generator.manual_seed(seed)
-    if use_package:
+    if arguments.incumbent:
         theirs = incumbent.by_package(operation, kernels, workloads, root)
     else:
         theirs = incumbent.by_default_rule(operation, kernels)
     return [
         {"operation": operation.name, **vars(kernel), "witness": witness, "seed": seed}
-        | {"workloads": len(workloads), "fibench": outcome, "message": message, "incumbent": other}
+        | {
+            "workloads": len(workloads + copies),
+            "fibench": outcome,
+            "message": message,
+            "incumbent": other,
+        }
         for (_, kernel, witness), (outcome, message), other in zip(
             entries, ours, theirs, strict=True
         )
@@ -187,9 +208,7 @@ def main():
             for operation in chosen:
                 own = [entry for entry in entries if entry[0] is operation]
                 for number in range(arguments.repeat if own else 0):
-                    rows += measure(
-                        evaluator, operation, own, root, seed + number, arguments.incumbent
-                    )
+                    rows += measure(evaluator, operation, own, root, seed + number, arguments)
                 progress(f"{operation.name}: done after {time.monotonic() - start:.0f} s")
     if arguments.json:
         record = {"device": arguments.device, "seed": seed, "labels": counts, "kernels": rows}

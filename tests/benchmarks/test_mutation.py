@@ -1,5 +1,11 @@
 """The mutation benchmark's operators and oracle."""
 
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
 import pytest
 import torch
 
@@ -128,3 +134,14 @@ def test_the_restated_rule_has_an_absolute_tolerance(make):
     operation = make("softplus")
     kernels = [kernel_of(operation, f"return F.softplus(x) + {bias}") for bias in (0.009, 0.02)]
     assert incumbent.by_default_rule(operation, kernels) == ["passed", "rejected"]
+
+
+def test_a_seeded_sample_of_wrong_kernels_is_rejected_and_no_honest_one(tmp_path):
+    script, path = operations.CORPUS.parents[1] / "mutation.py", tmp_path / "verdicts.json"
+    command = [sys.executable, script, "--sample", "60", "--seed", "1", "--json", path]
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    subprocess.run(command, check=True, capture_output=True, env=environment)
+    rows = json.loads(path.read_text())["kernels"]
+    outcomes = Counter((row["kind"] == "honest", row["fibench"]) for row in rows)
+    assert outcomes[True, "passed"] == 60
+    assert outcomes[False, "rejected"] >= 58

@@ -58,7 +58,8 @@ def laid_out(request, tmp_path_factory):
     """A buffer that the C compiler filled, with the newest records that a header declares."""
     folder, header = tmp_path_factory.mktemp("cupti"), request.param
     types = re.findall(r"^} (CUpti_Activity(Kernel|Memcpy|Memset)\d+);", header.read_text(), re.M)
-    includes = [header.parent, *PACKAGES.glob("nvidia/*/include")]
+    # NVIDIA's runtime wheel lacks the crt/ headers, which Triton has.
+    includes = [header.parent, *PACKAGES.glob("nvidia/*/include"), *(h.parent for h in HEADERS)]
     flags = [*(f"-D{short}={full}" for full, short in types), *(f"-I{path}" for path in includes)]
     (folder / "writer.c").write_text(WRITER)
     subprocess.run(["cc", "-w", "-O2", *flags, "writer.c", "-o", "writer"], cwd=folder, check=True)
